@@ -8,9 +8,8 @@ const CONTENDERS = {
   bullmq: async () => (await import('./contenders/bullmq.js')).bullmq,
   loop: async () => (await import('./contenders/loop.js')).loop,
 };
-export type ContenderName = keyof typeof CONTENDERS;
 
-const contender: Contender = await CONTENDERS[process.argv[2] as ContenderName]();
+const contender: Contender = await CONTENDERS[process.argv[2] as keyof typeof CONTENDERS]();
 
 // Long runs are made a part at a time, so that the payloads need not all be in memory.
 const PART_SIZE = 250_000;

@@ -1,13 +1,13 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { TASK } from './contenders/sheaf.js';
-import { inCalls, type Load, makePayloads, nowMs, type Payload } from './load.js';
+import { CELERY_BACKEND_DB, inCalls, type Load, makePayloads, nowMs, type Payload, TASK } from './load.js';
 import type { Rig, Team } from './rig.js';
-import { type Drained, drain } from './trials.js';
+import { type Drained, drain, STALL_MS } from './trials.js';
 
 /** Drains a list of messages as Celery writes them. With results, the clock stops when Celery's backend has them all. */
 export async function drainCelery(rig: Rig, team: Team, load: Load): Promise<Drained> {
   const { redis } = rig;
+  const backend = redis.duplicate({ db: CELERY_BACKEND_DB });
   const payloads = makePayloads(0, load.count, load.payloadBytes);
   await inCalls(payloads, (call) => redis.lpush('staged', ...call.map((payload) => message(payload, load.results))));
   const feed = async (): Promise<number> => {
@@ -16,7 +16,8 @@ export async function drainCelery(rig: Rig, team: Team, load: Load): Promise<Dra
     return startedAtMs;
   };
   const finish = async (): Promise<number> => {
-    while (await redis.exists(`sheaf:{${TASK}}:outbox`)) await sleep(5);
+    const givesUpAtMs = nowMs() + STALL_MS;
+    while ((await backend.dbsize()) < load.count && nowMs() < givesUpAtMs) await sleep(5);
     return nowMs();
   };
   const drained = await drain(
@@ -25,7 +26,9 @@ export async function drainCelery(rig: Rig, team: Team, load: Load): Promise<Dra
     { ...load, celery: true },
     { feed, finish: load.results ? finish : undefined },
   );
-  const stored = (await redis.keys('celery-task-meta-*')).length;
+  const stored = (await backend.keys('celery-task-meta-*')).length;
+  await backend.flushdb();
+  await backend.quit();
   if (stored !== (load.results ? load.count : 0)) throw new Error(`Celery's backend has ${stored} results`);
   return drained;
 }

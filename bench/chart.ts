@@ -1,5 +1,4 @@
-import type { ContenderName } from './agent.js';
-import type { Row } from './row.js';
+import type { ContenderName, Row } from './row.js';
 
 const SERIES: [ContenderName, label: string, colour: string][] = [
   ['sheaf', 'Sheaf', '#b7791f'],
@@ -12,7 +11,7 @@ const [WIDTH, LABEL_WIDTH, BAR_WIDTH, BAR_HEIGHT, GAP] = [800, 270, 460, 16, 14]
 /** The main rates as an SVG bar chart. Each bar carries its figure, so there is no axis. */
 export function drawChart(allRows: readonly Row[]): string {
   const rows = allRows.filter((row) => SHOWN.test(row.name));
-  const most = Math.max(...rows.flatMap((row) => Object.values(row.figures).map((figure) => figure.median)));
+  const most = Math.max(...rows.flatMap((row) => SERIES.map(([contender]) => row.figures[contender]?.median ?? 0)));
   const box = (x: number, y: number, width: number, colour: string): string =>
     `<rect x="${x}" y="${y}" width="${width.toFixed(1)}" height="${BAR_HEIGHT - 3}" rx="2" fill="${colour}"/>`;
   const text = (x: number, y: number, words: string, anchor = 'start'): string =>

@@ -43,6 +43,10 @@ export interface Consumer {
 }
 
 export const DAY_SECONDS = 86_400;
+/** The name of Sheaf's task. */
+export const TASK = 'bench';
+/** Celery's results have a database of their own, where they can be counted at no cost. */
+export const CELERY_BACKEND_DB = 15;
 
 /** Payloads whose JSON takes `payloadBytes`. */
 export function makePayloads(from: number, count: number, payloadBytes: number): Payload[] {

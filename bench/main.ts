@@ -1,39 +1,84 @@
 import { writeFile } from 'node:fs/promises';
 import { createRequire } from 'node:module';
-import { arch, availableParallelism } from 'node:os';
-import { Command, InvalidArgumentError } from 'commander';
-import { measureBacklogs } from './backlogs.js';
+import { arch, availableParallelism, constants } from 'node:os';
+import { Command, InvalidArgumentError, Option } from 'commander';
+import { BuildError, buildCommit, currentBuild } from './builds.js';
 import { drawChart } from './chart.js';
-import { measureLongestScripts, measureStatus } from './extremes.js';
-import { measureIdleTasks, measureIdleWorkers } from './idle.js';
-import { measureKeyCost } from './key-cost.js';
-import { measureLatency } from './latency.js';
-import { measureRateLimit } from './rate-limit.js';
-import { formatRows } from './report.js';
+import { type CostRow, measureCosts } from './costs.js';
+import { measureIdleTasks, measureIdleWorkers, measureRateLimit } from './fleet.js';
+import { measureBacklogs, measureLongestScripts, measureStatus } from './growth.js';
+import { keyCostExperiments } from './key-cost.js';
+import { latencyExperiments } from './latency.js';
+import { compareBuilds, formatCosts, formatRows } from './report.js';
 import { Rig } from './rig.js';
+import { measureInRounds } from './rounds.js';
 import type { Row, Settings } from './row.js';
 import { measureSoak } from './soak.js';
 import { measureSpeed } from './speed.js';
+import { measureUpgrade } from './upgrade.js';
+
+interface Flags extends Settings {
+  against?: string;
+  rivals?: boolean;
+  growth?: boolean;
+  upgrade?: string;
+  soak?: number;
+  chart?: string;
+  json?: boolean;
+}
 
 function wholeNumber(text: string): number {
   if (!/^[1-9]\d*$/.test(text)) throw new InvalidArgumentError('It must be a whole number of 1 or more.');
   return Number(text);
 }
 
-const flags = new Command('npm run bench --')
+function pattern(text: string): RegExp {
+  try {
+    return new RegExp(text, 'i');
+  } catch {
+    throw new InvalidArgumentError('It must be a regular expression.');
+  }
+}
+
+const command = new Command('npm run bench --')
   .description('Measures Sheaf, BullMQ and a hand-written ioredis loop, on a Redis of its own.')
   .option('--count <n>', 'requests in the largest trial; slower trials get a share', wholeNumber, 200_000)
   .option('--batch-size <n>', 'requests in a batch', wholeNumber, 100)
   .option('--payload-bytes <n>', 'the size of a payload as JSON', wholeNumber, 100)
   .option('--workers <n>', 'worker processes', wholeNumber, 1)
   .option('--rounds <n>', 'rounds to take the median of', wholeNumber, 3)
-  .option('--only <pattern>', 'measure only the rows whose names match', (text) => new RegExp(text, 'i'), /./)
-  .option('--growth', 'measure huge backlogs, long scripts and idle cost instead; takes some minutes')
-  .option('--soak <seconds>', 'run at full load instead, and watch for growth', wholeNumber)
+  .option('--only <pattern>', 'measure only the rows whose names match', pattern, /./)
+  .option('--against <git ref>', 'compare with that commit of Sheaf, in place of BullMQ and the loop')
+  .option('--rivals', 'with --against, measure BullMQ and the loop too')
+  .option('--growth', 'measure huge backlogs, long scripts, idle cost and the cost table (--only cost) instead')
+  .addOption(
+    new Option(
+      '--upgrade <git ref>',
+      'open and drain five times --count requests that this commit wrote, instead',
+    ).conflicts(['against', 'growth', 'soak']),
+  )
+  .addOption(
+    new Option('--soak <seconds>', 'run at full load instead, and watch for growth')
+      .argParser(wholeNumber)
+      .conflicts(['against', 'growth']),
+  )
   .option('--chart <file>', 'also draw the main rates as SVG')
-  .option('--json', 'print JSON')
-  .parse()
-  .opts<Settings & { json?: boolean; growth?: boolean; soak?: number; chart?: string }>();
+  .option('--json', 'print JSON');
+const flags = command.parse().opts<Flags>();
+
+// A signal would otherwise skip the exit handlers, which remove Redis and the other build.
+for (const signal of ['SIGINT', 'SIGTERM'] as const)
+  process.on(signal, () => process.exit(128 + constants.signals[signal]));
+
+const ref = flags.against ?? flags.upgrade;
+const other =
+  ref === undefined
+    ? undefined
+    : await buildCommit(ref).catch((error: unknown) => {
+        if (error instanceof BuildError) command.error(`error: ${error.message}`);
+        throw error;
+      });
+const builds = other ? [currentBuild, other] : [currentBuild];
 
 const rig = await Rig.start();
 try {
@@ -41,11 +86,14 @@ try {
     machine: `${availableParallelism()} ${arch()} cores`,
     node: process.versions.node,
     redis: await rig.info('redis_version'),
-    bullmq: createRequire(import.meta.url)('bullmq/package.json').version,
+    ...(other && { [flags.upgrade ? 'upgradedFrom' : 'against']: other.label }),
   };
   const rows: Row[] = [];
+  const costs: CostRow[] = [];
   if (flags.soak) {
     rows.push(...(await measureSoak(rig, flags, flags.soak)));
+  } else if (flags.upgrade && other) {
+    rows.push(...(await measureUpgrade(rig, other, flags)));
   } else if (flags.growth) {
     for (const measure of [
       measureIdleTasks,
@@ -57,14 +105,31 @@ try {
     ]) {
       rows.push(...(await measure(rig, flags)));
     }
+    costs.push(...(await measureCosts(rig, builds, flags)));
   } else {
-    const speed = await measureSpeed(rig, flags);
-    setup.bullmqConcurrency = speed.bullmqConcurrency;
-    rows.push(...speed.rows, ...(await measureLatency(rig, flags)), ...(await measureKeyCost(rig, flags)));
+    const speed = await measureSpeed(rig, builds, !other || flags.rivals === true, flags);
+    if (speed.bullmqConcurrency) {
+      setup.bullmq = createRequire(import.meta.url)('bullmq/package.json').version;
+      setup.bullmqConcurrency = speed.bullmqConcurrency;
+    }
+    const experiments = [...latencyExperiments(rig, builds, flags), ...keyCostExperiments(rig, builds, flags)];
+    rows.push(...speed.rows, ...(await measureInRounds(experiments, flags)));
   }
+  if (!flags.soak && rows.length + costs.length === 0) command.error(`error: no row's name matches ${flags.only}.`);
+
   if (flags.chart) await writeFile(flags.chart, drawChart(rows));
-  const about = Object.entries(setup).map(([name, value]) => `${name}: ${value}`);
-  console.log(flags.json ? JSON.stringify({ setup, rows }, null, 2) : `${formatRows(rows)}\n${about.join(', ')}`);
+  if (flags.json) {
+    const compared = rows.map((row) => ({ ...row, against: compareBuilds(row) }));
+    console.log(JSON.stringify({ setup, rows: compared, ...(flags.growth && { costs }) }, null, 2));
+  } else {
+    if (rows.length > 0) console.log(formatRows(rows, other?.label));
+    if (costs.length > 0) console.log(formatCosts(costs, other?.label));
+    console.log(
+      Object.entries(setup)
+        .map(([name, value]) => `${name}: ${value}`)
+        .join(', '),
+    );
+  }
 } finally {
   await rig.stop();
 }

@@ -1,9 +1,12 @@
 import { type ChildProcess, fork } from 'node:child_process';
 import { once } from 'node:events';
 import { type AddressInfo, connect, createServer } from 'node:net';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { Redis } from 'ioredis';
 import { startRedis } from '../scripts/redis-server.js';
-import type { Commands, ContenderName } from './agent.js';
+import type { Commands } from './agent.js';
+import { type Build, currentBuild } from './builds.js';
 
 /** A process to give commands to, one at a time. */
 export type Agent = Commands;
@@ -13,6 +16,11 @@ export interface Team {
   producer: Agent;
   workers: Agent[];
 }
+
+/** A build of Sheaf, or one of its rivals. */
+type Entrant = Build | 'bullmq' | 'loop';
+
+const BUSY_LIMIT_MS = 300_000;
 
 /** A private Redis, and the processes that use it. */
 export class Rig {
@@ -31,7 +39,8 @@ export class Rig {
     return this.server.url;
   }
 
-  team(contender: ContenderName, workers: number): Team {
+  /** Each process starts when it is given its first command. */
+  team(contender: Entrant, workers: number): Team {
     return { producer: this.#agent(contender), workers: Array.from({ length: workers }, () => this.#agent(contender)) };
   }
 
@@ -54,6 +63,42 @@ export class Rig {
     return [result, (await cpuUs()) - before];
   }
 
+  /** The scripts that Redis has run since `CONFIG RESETSTAT`, and its time in commands other than the rig's own. */
+  async commandStats(): Promise<{ scripts: number; busyUs: number }> {
+    const stats = await this.redis.info('commandstats');
+    let [scripts, scriptUs, commandUs] = [0, 0, 0];
+    for (const [, name = '', calls, us] of stats.matchAll(/^cmdstat_(.+):calls=(\d+),usec=(\d+)/gm)) {
+      if (/^(eval|fcall)/.test(name)) {
+        scripts += Number(calls);
+        scriptUs += Number(us);
+      } else if (!/^(info|config)/.test(name)) {
+        commandUs += Number(us);
+      }
+    }
+    // A command that a script calls is counted by itself and also in the script, so the sum would count it twice.
+    return { scripts, busyUs: Math.max(scriptUs, commandUs) };
+  }
+
+  /** Waits until Redis has run no script for this long. */
+  async untilQuiet(quietMs: number): Promise<void> {
+    const givesUpAtMs = Date.now() + BUSY_LIMIT_MS;
+    while (Date.now() < givesUpAtMs) {
+      const { scripts } = await this.commandStats();
+      await sleep(quietMs);
+      if ((await this.commandStats()).scripts === scripts) return;
+    }
+    throw new Error(`Redis was never quiet for ${quietMs} ms in ${BUSY_LIMIT_MS / 1000} seconds`);
+  }
+
+  /** Runs `work`, and gives the longest that a command held Redis meanwhile, or 0 if none took half a millisecond. */
+  async longestScriptDuring<T>(work: () => Promise<T>): Promise<[result: T, longestMs: number]> {
+    await this.redis.config('SET', 'slowlog-log-slower-than', 500, 'slowlog-max-len', 1_000_000);
+    await this.redis.slowlog('RESET');
+    const result = await work();
+    const log = (await this.redis.slowlog('GET', -1)) as [id: number, at: number, us: number][];
+    return [result, log.reduce((longest, [, , us]) => Math.max(longest, us), 0) / 1000];
+  }
+
   /** The URL of a way to Redis on which every round trip takes a millisecond more. */
   async distantUrl(): Promise<string> {
     const proxy = createServer({ noDelay: true }, (client) => {
@@ -73,17 +118,22 @@ export class Rig {
     await this.server.stop();
   }
 
-  #agent(contender: ContenderName): Agent {
-    const child = fork(new URL('./agent.js', import.meta.url), [contender], {
-      serialization: 'advanced',
-    });
+  #fork(contender: Entrant): ChildProcess {
+    const [{ root }, kind, label] =
+      typeof contender === 'string' ? [currentBuild, contender, contender] : [contender, 'sheaf', contender.label];
+    const child = fork(join(root, 'build/bench/agent.js'), [kind], { serialization: 'advanced' });
     this.#children.push(child);
-    child.on('exit', () => {
-      throw new Error(`a process of ${contender} ended during the benchmark`);
+    return child.on('exit', () => {
+      throw new Error(`a process of ${label} ended during the benchmark`);
     });
+  }
+
+  #agent(contender: Entrant): Agent {
+    let child: ChildProcess | undefined;
     const command =
       (name: string) =>
       async (...args: unknown[]) => {
+        child ??= this.#fork(contender);
         child.send([name, args]);
         return (await once(child, 'message'))[0].value;
       };

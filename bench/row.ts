@@ -1,5 +1,12 @@
-import type { ContenderName } from './agent.js';
-import type { Sample } from './trials.js';
+/** `sheaf` is the build of this checkout, and `other` the build that `--against` names. */
+export type ContenderName = 'sheaf' | 'other' | 'bullmq' | 'loop';
+
+/** One measurement. */
+export interface Sample {
+  value: number;
+  /** Redis's processor time for each request. */
+  redisUs?: number;
+}
 
 /** The samples of one contender in one row. */
 export interface Figure {

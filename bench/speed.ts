@@ -1,11 +1,15 @@
-import type { ContenderName } from './agent.js';
+import type { Build } from './builds.js';
 import { drainCelery } from './celery.js';
 import type { Load } from './load.js';
 import type { Rig, Team } from './rig.js';
-import { note, type Row, type Settings, summarise } from './row.js';
-import { drain, drainBacklog, enqueueBulk, enqueueSingly, flowThrough, memoryFor, type Sample } from './trials.js';
+import { type Experiment, measureInRounds } from './rounds.js';
+import { type ContenderName, note, type Row, type Sample, type Settings } from './row.js';
+import { drain, drainBacklog, enqueueBulk, enqueueSingly, flowThrough, memoryFor } from './trials.js';
 
 type Trial = (rig: Rig, team: Team, load: Load) => Promise<Sample>;
+
+/** Every build of Sheaf has the same share. */
+type Shares = { sheaf: number; bullmq?: number; loop?: number };
 
 /** A row to measure. */
 interface Plan {
@@ -14,7 +18,7 @@ interface Plan {
   trial: Trial;
   load?: Partial<Load>;
   /** The share of `--count` that each contender is given, so that each trial takes a like time. */
-  shares: Partial<Record<ContenderName, number>>;
+  shares: Shares;
   /** BullMQ has no such thing, and is shown with its figure from this row. */
   bullmqFrom?: string;
 }
@@ -104,70 +108,77 @@ function plans(distantUrl: string): Plan[] {
       shares: { sheaf: 0.025 },
       bullmqFrom: 'memory of a waiting request',
     },
-    { name: 'memory of a result', trial: memoryOf(drainBacklog), load: results, ...bytes },
+    {
+      name: 'memory of a result',
+      trial: memoryOf(drainBacklog),
+      load: results,
+      unit: 'bytes',
+      // Sheaf's results are so small that a few thousand are lost in the noise of Redis's own buffers.
+      shares: { ...bytes.shares, sheaf: 1 },
+    },
   ];
 }
 
-/** Measures each row for each contender, in rounds that take the contenders in turn. */
-export async function measureSpeed(rig: Rig, settings: Settings): Promise<{ rows: Row[]; bullmqConcurrency: number }> {
+/** Measures each rate and size for each build, and for BullMQ and the loop if `withRivals`. */
+export async function measureSpeed(
+  rig: Rig,
+  builds: readonly Build[],
+  withRivals: boolean,
+  settings: Settings,
+): Promise<{ rows: Row[]; bullmqConcurrency?: number }> {
   const { count, batchSize, payloadBytes, workers, rounds, only } = settings;
-  const teams = {
-    sheaf: rig.team('sheaf', workers),
-    bullmq: rig.team('bullmq', workers),
-    loop: rig.team('loop', workers),
-  };
-  const run = async (
-    contender: ContenderName,
-    trial: Trial,
-    share: number,
-    changes?: Partial<Load>,
-  ): Promise<Sample> => {
+  const known = plans(await rig.distantUrl());
+  const wanted = known.filter((plan) => only.test(plan.name));
+  const chosen = known.filter((plan) =>
+    wanted.some((other) => other === plan || (withRivals && other.bullmqFrom === plan.name)),
+  );
+  if (chosen.length === 0) return { rows: [] };
+
+  const entrants: { name: ContenderName; kind: keyof Shares; team: Team }[] = [
+    ...builds.map((build) => ({ name: build.name, kind: 'sheaf' as const, team: rig.team(build, workers) })),
+    ...(withRivals ? (['bullmq', 'loop'] as const) : []).map((name) => ({
+      name,
+      kind: name,
+      team: rig.team(name, workers),
+    })),
+  ];
+  const run = async (team: Team, trial: Trial, share: number, changes?: Partial<Load>): Promise<Sample> => {
     const load = { url: rig.url, batchSize, payloadBytes, results: false, ...changes };
     // Whole batches, so that no trial ends by waiting for the flush timer.
     const batches = Math.ceil((count * share) / load.batchSize);
     await rig.redis.flushdb();
-    const { value, redisUs } = await trial(rig, teams[contender], { ...load, count: batches * load.batchSize });
+    const { value, redisUs } = await trial(rig, team, { ...load, count: batches * load.batchSize });
     return { value, redisUs };
   };
 
-  note("warming up, and finding BullMQ's best concurrency");
-  for (const contender of ['sheaf', 'bullmq', 'loop'] as const) {
-    await run(
-      contender,
-      drainBacklog,
-      contender === 'bullmq' ? 0.05 : 0.5,
-      contender === 'bullmq' ? { concurrency: 100 } : {},
-    );
-    await run(contender, enqueueSingly, 0.04);
-  }
-  let best = { concurrency: 0, value: 0 };
-  for (const concurrency of BULLMQ_CONCURRENCIES) {
-    const { value } = await run('bullmq', drainBacklog, 0.04, { concurrency });
-    if (value > best.value) best = { concurrency, value };
-  }
-
-  const known = plans(await rig.distantUrl());
-  const wanted = known.filter((plan) => only.test(plan.name));
-  const chosen = known.filter((plan) => wanted.some((other) => other === plan || other.bullmqFrom === plan.name));
-  const samples = new Map(chosen.map((plan) => [plan.name, new Map<ContenderName, Sample[]>()]));
-  for (let round = 1; round <= rounds; round++) {
-    note(`round ${round} of ${rounds}`);
-    for (const { name, trial, load, shares } of chosen) {
-      const order = Object.entries(shares) as [ContenderName, number][];
-      for (const [contender, share] of round % 2 ? order : order.toReversed()) {
-        const changes = contender === 'bullmq' ? { concurrency: best.concurrency, ...load } : load;
-        const ofRow = samples.get(name);
-        ofRow?.set(contender, [...(ofRow.get(contender) ?? []), await run(contender, trial, share, changes)]);
-      }
+  note(withRivals ? "warming up, and finding BullMQ's best concurrency" : 'warming up');
+  let best: { concurrency: number; value: number } | undefined;
+  for (const { kind, team } of entrants) {
+    const isBullmq = kind === 'bullmq';
+    await run(team, drainBacklog, isBullmq ? 0.05 : 0.5, isBullmq ? { concurrency: 100 } : {});
+    await run(team, enqueueSingly, 0.04);
+    for (const concurrency of isBullmq ? BULLMQ_CONCURRENCIES : []) {
+      const { value } = await run(team, drainBacklog, 0.04, { concurrency });
+      if (value > (best?.value ?? 0)) best = { concurrency, value };
     }
   }
 
-  const rows = chosen.map(({ name, unit = 'requests/s', bullmqFrom = '' }): Row => {
-    const borrowed = samples.get(bullmqFrom)?.get('bullmq');
-    const taken = [...(samples.get(name) ?? []), ...(borrowed ? [['bullmq', borrowed] as const] : [])];
-    return { name, unit, figures: Object.fromEntries(taken.map(([contender, list]) => [contender, summarise(list)])) };
+  const experiments = chosen.map(({ name, unit = 'requests/s', trial, load, shares }): Experiment => {
+    const runners: Experiment['runners'] = {};
+    for (const { name: contender, kind, team } of entrants) {
+      const share = shares[kind];
+      const changes = kind === 'bullmq' ? { concurrency: best?.concurrency, ...load } : load;
+      if (share) runners[contender] = async () => [await run(team, trial, share, changes)];
+    }
+    return { rows: [{ name, unit }], runners };
   });
-  return { rows, bullmqConcurrency: best.concurrency };
+  // A row that lends its figure is measured even if `--only` does not name it.
+  const rows = await measureInRounds(experiments, { rounds, only: /./ });
+  for (const [place, row] of rows.entries()) {
+    const borrowed = rows.find(({ name }) => name === chosen[place]?.bullmqFrom)?.figures.bullmq;
+    if (borrowed) row.figures.bullmq = borrowed;
+  }
+  return { rows: rows.filter(({ name }) => only.test(name)), bullmqConcurrency: best?.concurrency };
 }
 
 /** Drains a backlog that eight clients sent one request at a time. That is slow, so it is sent once and then copied. */

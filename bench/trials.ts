@@ -2,20 +2,15 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { Commands } from './agent.js';
 import type { Load } from './load.js';
 import type { Rig, Team } from './rig.js';
-
-/** One measurement. */
-export interface Sample {
-  value: number;
-  /** Redis's processor time for each request. */
-  redisUs?: number;
-}
+import type { Sample } from './row.js';
 
 /** What the workers of one drain did. */
 export interface Drained extends Sample {
   tallies: Awaited<ReturnType<Commands['close']>>[];
 }
 
-const STALL_MS = 30_000;
+/** How long a trial waits for progress before it fails. */
+export const STALL_MS = 30_000;
 
 /** Requests a second, sent in bulk. */
 export async function enqueueBulk(rig: Rig, team: Team, load: Load): Promise<Sample> {
@@ -70,6 +65,9 @@ export function flowThrough(rig: Rig, team: Team, load: Load): Promise<Drained> 
 
 /** The bytes that Redis gains for each request during `work`. */
 export async function memoryFor(rig: Rig, load: Load, work: () => Promise<unknown>): Promise<Sample> {
+  // Redis keeps each new script, and statistics on each new command. A first run leaves those out of the figure.
+  await work();
+  await rig.redis.flushdb();
   const before = await rig.memoryBytes();
   await work();
   return { value: ((await rig.memoryBytes()) - before) / load.count };

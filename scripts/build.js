@@ -5,12 +5,15 @@ import * as fs from 'node:fs';
 import { createRequire } from 'node:module';
 import { tmpdir } from 'node:os';
 import { dirname, join } from 'node:path';
+import { pathToFileURL } from 'node:url';
+import { bundleLua } from './bundle-lua.js';
 
 const root = join(import.meta.dirname, '..');
 const dist = join(root, 'dist');
 const tsc = join(dirname(createRequire(import.meta.url).resolve('typescript/package.json')), 'bin/tsc');
 const PAGE = 'dashboard/page';
 const COMMAND = join('cli', 'main.js');
+const LUA_FOLDERS = ['store', 'celery'];
 const UNFINISHED = '.unfinished';
 
 /** Compiles the library and the dashboard's browser code side by side, and exits if either has an error. */
@@ -19,6 +22,22 @@ async function compile(libraryArgs, pageArgs) {
     once(spawn(process.execPath, [tsc, '--project', project, ...args], { cwd: root, stdio: 'inherit' }), 'exit');
   const exits = await Promise.all([run('.', libraryArgs), run(`src/${PAGE}`, pageArgs)]);
   if (exits.some(([code]) => code !== 0)) process.exit(1);
+}
+
+/** Bundles the Lua by the declarations in a compiled library, and adds it there. */
+async function addLua(library) {
+  // Node must read the compiled files as ES modules, though they are outside the package.
+  const manifest = join(library, '..', 'package.json');
+  fs.writeFileSync(manifest, '{"type":"module"}');
+  const load = (path) => import(pathToFileURL(join(library, path)).href);
+  const modules = await Promise.all(LUA_FOLDERS.map((folder) => load(`${folder}/scripts.js`)));
+  const declarations = modules.flatMap(Object.values).filter(({ entry }) => entry);
+  const folders = LUA_FOLDERS.map((folder) => `src/${folder}/lua`);
+  fs.mkdirSync(join(library, 'store/lua'));
+  fs.writeFileSync(
+    join(library, 'store/lua/bundle.js'),
+    bundleLua(root, folders, await load('store/format.js'), declarations),
+  );
 }
 
 function filesUnder(folder) {
@@ -53,5 +72,6 @@ if (process.argv.includes('--check')) {
   fs.cpSync(join(browser, PAGE), join(library, PAGE), { recursive: true });
   const isStatic = (path) => !/\.(ts|json)$/.test(path);
   fs.cpSync(join(root, 'src', PAGE), join(library, PAGE), { recursive: true, filter: isStatic });
+  await addLua(library);
   publish(library);
 }

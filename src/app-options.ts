@@ -2,8 +2,8 @@ import { anything, checkOptions, flag, is, wholeNumber } from './batch/check.js'
 import { consoleLogger, type Logger } from './batch/logger.js';
 import { duration, MAX_TIMER_MS, type Seconds, timeZone } from './batch/time.js';
 import { type Address, type BrokerOption, parseAddress } from './broker/address.js';
-import type { BrokerSettings } from './broker/broker.js';
 import { type CeleryOptions, type CelerySettings, celerySettings } from './celery/options.js';
+import type { BrokerSettings } from './store/broker.js';
 
 /** The options of an `App`. */
 export interface AppOptions {

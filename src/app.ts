@@ -1,26 +1,23 @@
 import type { StandardSchemaV1 } from '@standard-schema/spec';
 import { type AppOptions, type AppSettings, appSettings, overrides } from './app-options.js';
-import { within } from './batch/deferred.js';
 import { checkTaskName, type Definition, defineBatches, defineTask } from './batch/definition.js';
 import { ClosedError, OptionError } from './batch/errors.js';
 import type { Logger } from './batch/logger.js';
 import type { BatchesOptions, TaskOptions } from './batch/options.js';
 import type { Schema, SchemaInputs, SchemaOutputs } from './batch/schema.js';
-import { Broker } from './broker/broker.js';
-import { lazyCeleryService } from './celery/lazy-service.js';
-import type { AsyncResult } from './client/async-result.js';
 import type { CallOptions } from './client/call.js';
-import { EagerTransport } from './client/eager-transport.js';
-import { RedisTransport } from './client/redis-transport.js';
+import { EagerTransport } from './client/eager.js';
+import { PendingCalls } from './client/pending-calls.js';
+import type { AsyncResult } from './client/results.js';
 import { TaskClient, type TaskContext } from './client/task-client.js';
 import { Batches, type BatchHandler, Task, type TaskFunction } from './client/tasks.js';
-import type { Transport } from './client/transport.js';
+import { RedisTransport, type Transport } from './client/transport.js';
 import { listSchedules, type ScheduleStatus } from './schedule/listing.js';
 import { defineSchedule, type Schedule, type ScheduleOptions } from './schedule/options.js';
 import { Scheduler } from './schedule/scheduler.js';
+import { Broker } from './store/broker.js';
 import { selectTasks, type WorkerOptions, workerSettings } from './worker/options.js';
-import type { Service, ServiceContext } from './worker/service.js';
-import { Worker } from './worker/worker.js';
+import { type Service, type ServiceContext, Worker } from './worker/worker.js';
 
 const BRAND = Symbol.for('sheaf.App');
 
@@ -40,7 +37,7 @@ export class App {
   readonly #transports = new Map<string, Transport>();
   readonly #schedules = new Map<string, Schedule>();
   readonly #workers = new Set<Worker>();
-  readonly #longCalls = new Set<Promise<unknown>>();
+  readonly #pending = new PendingCalls();
   #logger: Logger;
   #closing: Promise<void> | undefined;
 
@@ -66,7 +63,9 @@ export class App {
     return (this.#broker ?? this.#settings).address.label;
   }
 
-  /** Replaces the broker, before the first use of Redis, or the logger. It is for a program that loads another's app. */
+  /**
+   * Replaces the broker, before the first use of Redis, or the logger. It is for a program that loads another's app.
+   */
   configure(options: Pick<AppOptions, 'broker' | 'logger'>): void {
     const { address, logger = this.#logger } = overrides(options);
     if (address) this.#broker?.moveTo(address);
@@ -124,7 +123,7 @@ export class App {
 
   /** The names of the tasks that are defined here, or were ever called or served through this Redis, in order. */
   async taskNames(): Promise<string[]> {
-    const stored = (await this.#broker?.taskNames()) ?? [];
+    const stored = this.#broker ? await this.#pending.track(this.#broker.taskNames()) : [];
     return [...new Set([...this.#definitions.keys(), ...stored])].sort();
   }
 
@@ -141,15 +140,13 @@ export class App {
   schedule<Args extends unknown[]>(name: string, options: ScheduleOptions<Args>): void {
     const schedule = defineSchedule(name, options, this.#settings.timezone);
     if (this.#schedules.has(name)) throw new OptionError(`schedule ${JSON.stringify(name)} is already defined.`);
-    if ([...this.#workers].some((worker) => worker.isHealthy)) {
-      throw new OptionError(`schedule ${JSON.stringify(name)}: a worker has already started, and would not fire it.`);
-    }
     this.#schedules.set(name, schedule);
+    this.#refreshWorkers();
   }
 
   /** The schedules that workers have registered in Redis, the next to run first. */
   async schedules(): Promise<ScheduleStatus[]> {
-    return listSchedules(this.#requireBroker('schedules()'));
+    return this.#pending.track(listSchedules(this.#requireBroker('schedules()')));
   }
 
   /** Makes a worker. It does nothing until `start()`. */
@@ -182,17 +179,23 @@ export class App {
   async #close(): Promise<void> {
     // Workers stop first, since their handlers may still send requests.
     await Promise.all([...this.#workers].map((worker) => worker.stop()));
-    // A `delayMany()` may have a source that never ends.
-    await within(this.#settings.sendTimeoutMs, Promise.allSettled(this.#longCalls));
+    await this.#pending.finish(this.#settings.sendTimeoutMs);
     await Promise.all([...this.#transports.values()].map((transport) => transport.drain()));
     for (const transport of this.#transports.values()) transport.close();
     this.#broker?.close();
   }
 
-  #services(context: ServiceContext): Service[] {
+  async #services(context: ServiceContext): Promise<Service[]> {
     const { celery } = this.#settings;
-    const scheduler = new Scheduler([...this.#schedules.values()], context);
-    return celery ? [scheduler, lazyCeleryService(celery, this.#definitions, context)] : [scheduler];
+    const scheduler = new Scheduler(this.#schedules, context);
+    if (!celery) return [scheduler];
+    // A program that starts no such worker pays nothing for Celery's code.
+    const { CeleryService } = await import('./celery/service.js');
+    return [scheduler, new CeleryService(celery, this.#definitions, context)];
+  }
+
+  #refreshWorkers(): void {
+    for (const worker of this.#workers) worker.refresh();
   }
 
   #register<Defined extends TaskClient>(definition: Definition, task: Defined): Defined {
@@ -213,7 +216,7 @@ export class App {
       this.#transports.get(name) ??
       (broker ? new RedisTransport(broker, name) : new EagerTransport(name, () => this.#definitions.get(name), logger));
     this.#transports.set(name, transport);
-    return { broker, transport, timezone, logger, longCalls: this.#longCalls };
+    return { broker, transport, timezone, logger, pending: this.#pending, onHandler: () => this.#refreshWorkers() };
   }
 
   #requireBroker(use: string): Broker {

@@ -12,6 +12,7 @@ export {
   OptionError,
   QueueFullError,
   RedisFullError,
+  ResultExpiredError,
   RevokedError,
   SchemaError,
   SheafError,
@@ -25,20 +26,19 @@ export { type Batch, type Request, type RequestData, Retry, type RetryOptions, t
 export type { Schema } from './batch/schema.js';
 export type { Instant, Seconds } from './batch/time.js';
 export type { BrokerOption, ClusterBroker } from './broker/address.js';
-export type { Result, State } from './broker/result-record.js';
 export type { CeleryOptions } from './celery/options.js';
-export { AsyncResult } from './client/async-result.js';
 export type { Call, CallOptions } from './client/call.js';
 export { type DeadLetter, type DeadLetterPage, type DeadLetterSelection, DeadLetters } from './client/dead-letters.js';
-export { GroupResult, type Progress } from './client/group-result.js';
-export type { HistoryPoint } from './client/history.js';
+export { AsyncResult, GroupResult, type Progress } from './client/results.js';
 export { SendError } from './client/send-error.js';
-export type { FlushRule, TaskStats, TaskStatus, WorkerStatus } from './client/status.js';
+export type { FlushRule, HistoryPoint, TaskStats, TaskStatus, WorkerStatus } from './client/status.js';
 export { TaskClient } from './client/task-client.js';
 export { Batches, type BatchHandler, DefinedTask, Task, type TaskFunction, type TaskThis } from './client/tasks.js';
 export type { WaitOptions } from './client/wait.js';
 export type { ScheduleStatus } from './schedule/listing.js';
 export type { ScheduleOptions } from './schedule/options.js';
+export type { Result, Stage, State } from './store/results.js';
+export type { StuckBatch } from './store/snapshot.js';
 export type { BatchEndEvent, BatchEvent, RequestEvent, WorkerEvents } from './worker/events.js';
 export type { WorkerOptions } from './worker/options.js';
 export { Worker } from './worker/worker.js';

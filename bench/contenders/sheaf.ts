@@ -1,7 +1,5 @@
 import { App, type Request } from 'sheaf';
-import type { Contender, Load, Payload } from '../load.js';
-
-export const TASK = 'bench';
+import { CELERY_BACKEND_DB, type Contender, type Load, type Payload, TASK } from '../load.js';
 
 function define(app: App, load: Load, handle: (payload: Payload) => number) {
   const { batchSize, keys, results, concurrency, flushInterval = 1 } = load;
@@ -29,7 +27,8 @@ export const sheaf: Contender = {
   },
 
   async consumer(load, handle, onStored) {
-    const celery = load.celery ? { celery: { broker: load.url, backend: load.url, queues: ['celery'] } } : {};
+    const backend = `${load.url}/${CELERY_BACKEND_DB}`;
+    const celery = load.celery ? { celery: { broker: load.url, backend, queues: ['celery'] } } : {};
     const app = new App({ broker: load.url, ...celery });
     const task = define(app, load, handle);
     const worker = app.worker({ concurrency: load.concurrency });

@@ -5,6 +5,7 @@ import { EncodeError } from './errors.js';
 
 const TAGGED = '~';
 const MAX_DEPTH = 100;
+const MAX_KEY_SHOWN = 100;
 
 /** The most that a request or a result may take when encoded. */
 export const MAX_ENCODED_BYTES = 4 * 1024 * 1024;
@@ -19,27 +20,52 @@ class Refusal {
 /** Decides whether a value can be stored, and whether it needs tags. */
 class Inspection {
   needsTags = false;
-  // Every value takes at least two bytes, so this stops early on a small structure that repeats itself vastly.
-  #valuesLeft = MAX_ENCODED_BYTES / 2;
+  #arrays = 0;
 
-  constructor(private readonly allowNonFinite: boolean) {}
+  /**
+   * @param bytesLeft Falls by the least that each part can take when encoded, each time that it is met. So a value that
+   * is small in memory, such as 20,000 rows that share a long string, is refused before its text can fill the heap.
+   */
+  constructor(
+    private readonly allowNonFinite: boolean,
+    private bytesLeft: number,
+  ) {}
 
-  visit(value: unknown, depth: number): void {
-    if (--this.#valuesLeft < 0) throw new Refusal('is past the limit of 4 MiB. Send a reference to the data');
+  inspect(value: unknown): void {
+    this.#visit(value, 0);
+    if (this.needsTags) this.#spend(this.#arrays * '["array",]'.length);
+  }
+
+  #spend(bytes: number): void {
+    this.bytesLeft -= bytes;
+    if (this.bytesLeft < 0) throw new Refusal('is past the limit of 4 MiB. Send a reference to the data');
+  }
+
+  // Each count includes the comma or bracket that follows the value.
+  #visit(value: unknown, depth: number): void {
     switch (typeof value) {
       case 'string':
+        this.#spend(value.length + 3);
+        return;
       case 'boolean':
+        this.#spend('true,'.length);
         return;
       case 'number':
         if (!Number.isFinite(value) && !this.allowNonFinite) throw unsendable(String(value), 'null or text');
         this.needsTags ||= !isJsonNumber(value);
+        this.#spend(isJsonNumber(value) ? '0,'.length : '["number","-0"],'.length);
         return;
       case 'undefined':
+        this.needsTags = true;
+        this.#spend('["undefined"],'.length);
+        return;
       case 'bigint':
         this.needsTags = true;
+        this.#spend('["bigint",""],'.length + leastDigits(value));
         return;
       case 'object':
-        if (value !== null) this.#visitObject(value, depth);
+        if (value === null) this.#spend('null,'.length);
+        else this.#visitObject(value, depth);
         return;
       default:
         throw unsendable(`a ${typeof value}`, 'plain data');
@@ -50,6 +76,7 @@ class Inspection {
     if (value instanceof Date || value instanceof Uint8Array) {
       if (value instanceof Date && Number.isNaN(value.getTime())) throw unsendable('an invalid Date', 'null');
       this.needsTags = true;
+      this.#spend('["date",0],'.length + (value instanceof Date ? 0 : Math.ceil((value.length * 4) / 3)));
       return;
     }
     if (depth > MAX_DEPTH) throw new Refusal(`is more than ${MAX_DEPTH} levels deep. Flatten it`);
@@ -57,10 +84,18 @@ class Inspection {
     if (!isArray && !isPlain(value)) {
       throw unsendable(`a ${value.constructor?.name || 'class'} instance`, 'its id or a plain object');
     }
+    this.#spend('[,'.length);
     let step: string | number = 0;
     try {
-      if (isArray) for (let index = 0; index < value.length; step = ++index) this.visit(value[index], depth + 1);
-      else for (step in value) this.visit((value as Record<string, unknown>)[step], depth + 1);
+      if (isArray) {
+        this.#arrays++;
+        for (let index = 0; index < value.length; step = ++index) this.#visit(value[index], depth + 1);
+      } else {
+        for (step in value) {
+          this.bytesLeft -= step.length + '"":'.length;
+          this.#visit((value as Record<string, unknown>)[step], depth + 1);
+        }
+      }
     } catch (error) {
       if (error instanceof Refusal) {
         error.path.unshift(step);
@@ -72,14 +107,27 @@ class Inspection {
 }
 
 /**
- * Encodes a value as one line of text with no control characters.
+ * Encodes a value as one line of text with no control characters. It refuses a value that is plainly past the limit;
+ * `checkSize` has the last word.
  * @param subject What the value is, such as `task "send-email": args`. An error adds the path to it.
  * @param allowNonFinite Lets NaN and the infinities through, for values from a language that sends them.
  */
 export function encodeValue(value: unknown, subject: string, allowNonFinite = false): string {
-  const inspection = new Inspection(allowNonFinite);
+  // No comma follows the outermost value.
+  const text = encode(value, subject, new Inspection(allowNonFinite, MAX_ENCODED_BYTES + 1));
+  // Escapes and long numbers can make the text several times what was counted. It must not be copied into a request.
+  if (text.length > MAX_ENCODED_BYTES) checkSize(text, MAX_ENCODED_BYTES, subject);
+  return text;
+}
+
+/** Encodes a value that was read from a message, whatever its size. Such a value shares no parts, and may hold NaN. */
+export function encodeReceived(value: unknown, subject: string): string {
+  return encode(value, subject, new Inspection(true, Infinity));
+}
+
+function encode(value: unknown, subject: string, inspection: Inspection): string {
   try {
-    inspection.visit(value, 0);
+    inspection.inspect(value);
   } catch (error) {
     throw error instanceof Refusal ? explain(error, subject) : error;
   }
@@ -141,6 +189,11 @@ function mapValues(object: object, map: (value: unknown) => unknown): object {
   return Object.fromEntries(Object.entries(object).map(([key, value]) => [key, map(value)]));
 }
 
+/** Counts hexadecimal digits, which takes linear time where counting decimal ones does not. */
+function leastDigits(value: bigint): number {
+  return BigInt.asIntN(64, value) === value ? 1 : value.toString(16).length;
+}
+
 function isJsonNumber(value: number): boolean {
   return Number.isFinite(value) && !Object.is(value, -0);
 }
@@ -168,6 +221,7 @@ export function formatPath(path: readonly PropertyKey[]): string {
   return path
     .map((step) => {
       if (typeof step !== 'string') return `[${String(step)}]`;
+      if (step.length > MAX_KEY_SHOWN) return `[${JSON.stringify(`${step.slice(0, MAX_KEY_SHOWN)}…`)}]`;
       return /^[A-Za-z_$][\w$]*$/.test(step) ? `.${step}` : `[${JSON.stringify(step)}]`;
     })
     .join('');

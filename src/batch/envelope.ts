@@ -1,19 +1,29 @@
 import { decodeValue } from './codec.js';
 
-// A request is stored as one line of up to four fields, separated by tabs:
+// A request is stored as one line of up to five fields, separated by tabs:
 //
-//     id <tab> args <tab> extras <tab> attempt
+//     id <tab> flags <tab> args <tab> extras <tab> attempt
 //
-// No field holds a control character, so Lua finds ids and counts requests without decoding anything. Empty fields
-// at the end are left out. A retry rewrites only the last field, and a replay drops it.
+// The first two are its header, which has all that Lua needs to know. No field holds a control character, so Lua counts
+// and cuts requests without decoding anything. Empty fields at the end are left out. A retry rewrites only the last
+// field, and a replay drops it.
+
+/** The id is the caller's own, and is accepted only once. */
+export const OWN_ID = 'o';
+/** The id comes from another system. With neither flag, Sheaf made it. */
+export const FOREIGN_ID = 'f';
+/** That id was held already, so this request's has a `#` and a number after it. */
+export const RENAMED = 'n';
+/** The outcome also goes to the outbox, for a caller outside Sheaf. */
+export const RELAYED = 'r';
+/** The call overrides the task's `ignoreResult`. */
+export const IGNORES_RESULT = 'i';
+export const KEEPS_RESULT = 'k';
+/** It was a dead letter, so a time of expiry no longer applies. */
+export const REPLAYED = 'p';
 
 /** What a caller may add to a request. */
 export interface Extras {
-  /** The outcome is also queued for a caller outside Sheaf. It is written first, where a script can find it. */
-  relay?: true;
-  /** The id is the caller's own, and is claimed until the request ends. It too is written first; none has both. */
-  unique?: true;
-  ignoreResult?: boolean;
   /** Encoded by `encodeValue`. */
   kwargs?: string;
   /** Encoded by `encodeValue`. */
@@ -37,41 +47,60 @@ export interface Attempt {
   strikes?: number;
 }
 
+/** Where some requests waited. They have consecutive serials. Times are on the task's clock. */
+export interface Origin {
+  /** The lane that they were parked in. Requests from the stream have none. */
+  readonly lane: string | undefined;
+  readonly readyAtMs: number;
+  /** Earlier than that for a retry, which keeps its age. */
+  readonly ageFromMs: number;
+  /** How far the task's clock was ahead of Redis's. */
+  readonly clockOffsetMs: number;
+  /** Added to a request's index, it gives its serial. */
+  readonly serialBase: number;
+}
+
 const NOTHING = Object.freeze({});
 
+/** The origin of a request that is in no lane, as a dead letter or in a test. */
+export function readySince(readyAtMs: number): Origin {
+  return { lane: undefined, readyAtMs, ageFromMs: readyAtMs, clockOffsetMs: 0, serialBase: 0 };
+}
+
 /** Builds the stored line of a request from its id and encoded arguments. */
-export function formatLine(id: string, args: string, extras?: Extras, attempt?: Attempt): string {
-  if (attempt) return `${id}\t${args}\t${JSON.stringify(extras ?? NOTHING)}\t${JSON.stringify(attempt)}`;
-  return extras ? `${id}\t${args}\t${JSON.stringify(extras)}` : `${id}\t${args}`;
+export function formatLine(id: string, flags: string, args: string, extras?: Extras, attempt?: Attempt): string {
+  const line = `${id}\t${flags}\t${args}`;
+  if (attempt) return `${line}\t${JSON.stringify(extras ?? NOTHING)}\t${JSON.stringify(attempt)}`;
+  return extras ? `${line}\t${JSON.stringify(extras)}` : line;
+}
+
+/** Whether the flags are those of an id that Sheaf made. */
+export function isGeneratedId(flags: string): boolean {
+  return flags === '' || !(flags.includes(OWN_ID) || flags.includes(FOREIGN_ID));
 }
 
 /** A stored request, with all but its arguments read. */
 export class Envelope {
   readonly id: string;
+  readonly flags: string;
   readonly extras: Readonly<Extras> = NOTHING;
   readonly attempt: Readonly<Attempt> = NOTHING;
   readonly #args: string;
 
   /**
-   * Never throws: a line that makes no sense fails when its arguments are read, and alone.
+   * Never throws: a line that makes no sense after its header fails when its arguments are read, and alone.
    * @param index Its place among the requests that were taken with it.
-   * @param spareId Names a line that has no id.
    */
   constructor(
     readonly line: string,
-    readonly readyAtMs: number,
+    readonly origin: Origin,
     readonly index = 0,
-    spareId = 'request',
+    idEnd = line.indexOf('\t'),
   ) {
-    const idEnd = line.indexOf('\t');
-    if (idEnd <= 0) {
-      this.id = `${spareId}-${index}`;
-      this.#args = '';
-      this.line = `${this.id}\t${JSON.stringify(line)}`;
-      return;
-    }
+    const flagsEnd = line.charCodeAt(idEnd + 1) === 9 ? idEnd + 1 : line.indexOf('\t', idEnd + 1);
     this.id = line.slice(0, idEnd);
-    this.#args = line.slice(idEnd + 1);
+    this.flags = line.slice(idEnd + 1, flagsEnd);
+    this.#args = line.slice(flagsEnd + 1);
     if (!this.#args.includes('\t')) return;
     const [args = '', extras = '', attempt] = this.#args.split('\t');
     try {
@@ -83,22 +112,44 @@ export class Envelope {
     }
   }
 
+  /** The id and the flags, as they start the line. */
+  get header(): string {
+    return `${this.id}\t${this.flags}`;
+  }
+
+  /** Names this attempt, and orders it among requests that became ready in the same millisecond. */
+  get serial(): number {
+    return this.origin.serialBase + this.index;
+  }
+
+  get isRelayed(): boolean {
+    return this.flags.includes(RELAYED);
+  }
+
+  /** What the call said, if it did. */
+  get ignoreResult(): boolean | undefined {
+    if (this.flags === '') return undefined;
+    return this.flags.includes(IGNORES_RESULT) || (this.flags.includes(KEEPS_RESULT) ? false : undefined);
+  }
+
   get retries(): number {
     return this.attempt.retries ?? 0;
   }
 
+  /** On Redis's clock. */
   get firstReadyAtMs(): number {
-    return this.attempt.firstReadyAtMs ?? this.readyAtMs;
+    return this.attempt.firstReadyAtMs ?? this.origin.readyAtMs - this.origin.clockOffsetMs;
   }
 
   get enqueuedAt(): Date {
     return new Date(this.extras.sentAtMs ?? this.firstReadyAtMs);
   }
 
+  /** @param nowMs On Redis's clock. */
   hasExpired(nowMs: number): boolean {
     const { expiresAtMs, expiresAfterMs } = this.extras;
     if (expiresAfterMs !== undefined) return nowMs >= this.firstReadyAtMs + expiresAfterMs;
-    return expiresAtMs !== undefined && nowMs >= expiresAtMs;
+    return expiresAtMs !== undefined && nowMs >= expiresAtMs && !this.flags.includes(REPLAYED);
   }
 
   /** Decodes a fresh copy of what the caller sent. Throws if the line is damaged. */
@@ -111,7 +162,7 @@ export class Envelope {
   /** The line to put back in the buffer, with `changes` made to its history. */
   lineAfter(changes: Attempt): string {
     const attempt = { ...this.attempt, firstReadyAtMs: this.firstReadyAtMs, ...changes };
-    return formatLine(this.id, this.#args, this.extras, attempt);
+    return formatLine(this.id, this.flags, this.#args, this.extras, attempt);
   }
 }
 

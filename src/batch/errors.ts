@@ -55,6 +55,11 @@ export class TimeoutError extends SheafError {
   override name = 'TimeoutError';
 }
 
+/** The request has ended, and its result is no longer stored. */
+export class ResultExpiredError extends SheafError {
+  override name = 'ResultExpiredError';
+}
+
 /** The request was revoked, was purged or expired before it ran. */
 export class RevokedError extends SheafError {
   override name = 'RevokedError';
@@ -84,7 +89,7 @@ export interface ErrorRecord {
   code?: string | number;
 }
 
-// An error is stored once for each request that it fails, so one that quotes a whole batch must be cut.
+// An error may quote a whole batch, and each request may have an error of its own.
 const MAX_MESSAGE_LENGTH = 2_000;
 const MAX_STACK_LENGTH = 6_000;
 const MAX_CAUSES = 3;

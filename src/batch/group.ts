@@ -8,21 +8,25 @@ import { OpenRequest } from './request.js';
 
 const MAX_KEY_LENGTH = 1024;
 
-/** Gives each request's key under `groupBy`. A request that has none is reported as failed, and left out. */
-export async function computeKeys(
+/**
+ * Gives the requests of each key under `groupBy`, in order. A request that has none is reported as failed, and left
+ * out.
+ */
+export async function groupByKey(
   task: Definition,
   envelopes: readonly Envelope[],
   report: Report,
   logger: Logger,
-): Promise<[Envelope, string][]> {
+): Promise<Map<string, Envelope[]>> {
   const call = new HandlerCall(task, envelopes, report, logger);
   await call.applySchema();
-  const keyed: [Envelope, string][] = [];
+  const keyed = new Map<string, Envelope[]>();
   for (const request of call.requests) {
     const envelope = OpenRequest.close(request);
     if (!envelope) continue;
     try {
-      keyed.push([envelope, checkKey(task, task.groupBy?.(request))]);
+      const key = checkKey(task, task.groupBy?.(request));
+      if (!keyed.get(key)?.push(envelope)) keyed.set(key, [envelope]);
     } catch (error) {
       report(envelope, failure(error));
     }

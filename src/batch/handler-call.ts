@@ -3,14 +3,14 @@ import type { Envelope } from './envelope.js';
 import { DecodeError, recordError, SchemaError } from './errors.js';
 import type { Logger } from './logger.js';
 import { DONE, failure, type Outcome, RELEASED, retry, success } from './outcome.js';
-import { OpenRequest, type Referee } from './request.js';
+import { OpenRequest } from './request.js';
 import { validate, validateArgs } from './schema.js';
 
 /** Takes the one outcome of a request. */
 export type Report = (envelope: Envelope, outcome: Outcome) => void;
 
 /** The requests of one call of a handler. It sees that each gets one outcome, and no more. */
-export class HandlerCall implements Referee {
+export class HandlerCall {
   readonly name: string;
   /** The requests that are fit to run. */
   requests: OpenRequest[] = [];
@@ -25,6 +25,7 @@ export class HandlerCall implements Referee {
     envelopes: readonly Envelope[],
     private readonly report: Report,
     private readonly logger: Logger,
+    private readonly jitter = 0,
   ) {
     this.name = task.name;
     for (const envelope of envelopes) {
@@ -75,7 +76,7 @@ export class HandlerCall implements Referee {
 
   retry(request: OpenRequest, error: unknown, countdownMs: number | undefined): void {
     const envelope = this.#close(request);
-    if (envelope) this.report(envelope, retry(this.task, envelope, error, countdownMs));
+    if (envelope) this.report(envelope, retry(this.task, envelope, { error, countdownMs }, this.jitter));
   }
 
   release(request: OpenRequest): void {

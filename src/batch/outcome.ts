@@ -8,8 +8,8 @@ export type Outcome =
   | Success
   | Failure
   | { kind: 'retry'; error: unknown; delayMs: number }
-  /** Back to its place in the buffer. */
-  | { kind: 'release'; changes: Attempt }
+  /** Back to its place in the buffer, or on to the `lane` of its key. */
+  | { kind: 'release'; changes?: Attempt; lane?: string }
   | { kind: 'revoked'; error: RevokedError };
 
 interface Success {
@@ -27,27 +27,33 @@ interface Failure {
   provisional?: boolean;
 }
 
+/** Why a request is retried, and the wait if the handler chose one. */
+export interface RetryCause {
+  error: unknown;
+  countdownMs?: number;
+}
+
 const MAX_BACKOFF_MS = 600_000;
-const MAX_STRIKES = 3;
+const MAX_DEATHS_ALONE = 3;
 
 /** Success with no value. */
 export const DONE: Outcome = { kind: 'success', value: undefined };
 
 /** Handed back untouched. */
-export const RELEASED: Outcome = { kind: 'release', changes: {} };
+export const RELEASED: Outcome = { kind: 'release' };
 
 /** Whether a request's result is stored. */
 export function keepsResult(task: Pick<Definition, 'ignoreResult'>, envelope: Envelope): boolean {
-  return !(envelope.extras.ignoreResult ?? task.ignoreResult);
+  return !(envelope.ignoreResult ?? task.ignoreResult);
 }
 
 /** Success with a value. One that cannot be encoded is still a success, since the work was done. */
 export function success(task: Definition, envelope: Envelope, value: unknown): Outcome {
   if (value === undefined) return DONE;
-  if (!keepsResult(task, envelope) && !envelope.extras.relay) return { kind: 'success', value };
+  if (!keepsResult(task, envelope) && !envelope.isRelayed) return { kind: 'success', value };
   const subject = `${task.where}: result`;
   try {
-    const encoded = encodeValue(value, subject, envelope.extras.relay);
+    const encoded = encodeValue(value, subject, envelope.isRelayed);
     checkSize(encoded, MAX_ENCODED_BYTES, subject);
     return { kind: 'success', value, encoded };
   } catch (error) {
@@ -60,30 +66,44 @@ export function failure(error: unknown, mayHaveRun = false): Outcome {
   return { kind: 'failure', error, mayHaveRun };
 }
 
-/** An end before any run. */
-export function revoked(why: 'was revoked' | 'was purged' | 'expired'): Outcome {
-  return { kind: 'revoked', error: new RevokedError(`the request ${why}`) };
+/** The end of a request whose `expires` passed before it ran. */
+export function expired(): Outcome {
+  return { kind: 'revoked', error: new RevokedError('the request expired') };
 }
 
-/** A retry, or a failure once the retries are spent. */
-export function retry(task: Definition, envelope: Envelope, error: unknown, countdownMs?: number): Outcome {
+/**
+ * A retry, or a failure once the retries are spent.
+ * @param jitter From 0 to 1. The requests of a batch share it, so that they come back as a batch.
+ */
+export function retry(
+  task: Definition,
+  envelope: Envelope,
+  { error, countdownMs }: RetryCause,
+  jitter: number,
+): Outcome {
   if (envelope.retries >= task.maxRetries) {
     return failure(
       error ?? new MaxRetriesError(`${task.where}: no retries are left (maxRetries: ${task.maxRetries}).`),
     );
   }
-  return { kind: 'retry', error, delayMs: countdownMs ?? retryDelayMs(task, envelope.retries) };
+  return { kind: 'retry', error, delayMs: countdownMs ?? retryDelayMs(task, envelope.retries, jitter) };
 }
 
 /**
  * The outcome of an open request whose worker is gone.
+ * @param task The options that the request was taken with.
  * @param ranAlone The request was running by itself, so it may be what killed the worker.
  */
-export function lost(task: Definition, envelope: Envelope, error: WorkerLostError, ranAlone: boolean): Outcome {
+export function lost(
+  task: Pick<Definition, 'acksLate' | 'where'>,
+  envelope: Envelope,
+  error: WorkerLostError,
+  ranAlone: boolean,
+): Outcome {
   if (!task.acksLate) return { kind: 'failure', error, mayHaveRun: true, provisional: true };
   const losses = (envelope.attempt.losses ?? 0) + 1;
   const strikes = (envelope.attempt.strikes ?? 0) + Number(ranAlone);
-  if (strikes < MAX_STRIKES) return { kind: 'release', changes: { losses, strikes } };
+  if (strikes < MAX_DEATHS_ALONE) return { kind: 'release', changes: { losses, strikes } };
   const verdict = `${task.where}: ${strikes} workers died while running this request alone, so it is not run again.`;
   return { kind: 'failure', error: new WorkerLostError(verdict), mayHaveRun: true, provisional: true };
 }
@@ -93,9 +113,9 @@ export function isSuspect(envelope: Envelope): boolean {
   return (envelope.attempt.losses ?? 0) >= 2;
 }
 
-function retryDelayMs(task: Definition, retries: number): number {
+function retryDelayMs(task: Definition, retries: number, jitter: number): number {
   if (!task.retryBackoff) return task.retryDelayMs;
   const capMs = Math.max(MAX_BACKOFF_MS, task.retryDelayMs);
-  const jittered = task.retryDelayMs * 2 ** Math.min(retries, 32) * (1 + Math.random() / 4);
+  const jittered = task.retryDelayMs * 2 ** Math.min(retries, 32) * (1 + jitter / 4);
   return Math.round(Math.min(jittered, capMs));
 }

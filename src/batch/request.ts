@@ -1,6 +1,7 @@
 import { anything, checkOptions } from './check.js';
 import type { Contents, Envelope } from './envelope.js';
 import { SheafError } from './errors.js';
+import type { HandlerCall } from './handler-call.js';
 import { duration, type Seconds } from './time.js';
 
 /** What a request says, without the means to end it. */
@@ -75,28 +76,19 @@ export function isRetry(thrown: unknown): thrown is Retry {
   return typeof thrown === 'object' && thrown !== null && RETRY_BRAND in thrown;
 }
 
-/** Where a request sends the outcomes that its handler gives. */
-export interface Referee {
-  readonly name: string;
-  resolve(request: OpenRequest, value: unknown): void;
-  reject(request: OpenRequest, error: unknown): void;
-  retry(request: OpenRequest, error: unknown, countdownMs: number | undefined): void;
-  release(request: OpenRequest): void;
-}
-
 /** A request in the hands of one call of a handler. */
 export class OpenRequest implements Request {
   readonly id: string;
   args: unknown[];
   readonly #envelope: Envelope;
   readonly #contents: Contents;
-  readonly #referee: Referee;
+  readonly #call: HandlerCall;
   #isOpen = true;
 
   /** Throws if the stored line is damaged. */
-  constructor(envelope: Envelope, referee: Referee) {
+  constructor(envelope: Envelope, call: HandlerCall) {
     this.#envelope = envelope;
-    this.#referee = referee;
+    this.#call = call;
     this.#contents = envelope.open();
     this.id = envelope.id;
     this.args = this.#contents.args;
@@ -110,7 +102,7 @@ export class OpenRequest implements Request {
   }
 
   get name(): string {
-    return this.#referee.name;
+    return this.#call.name;
   }
 
   get kwargs(): Record<string, unknown> {
@@ -132,19 +124,19 @@ export class OpenRequest implements Request {
   }
 
   resolve(value?: unknown): void {
-    this.#referee.resolve(this, value);
+    this.#call.resolve(this, value);
   }
 
   reject(error: unknown): void {
-    this.#referee.reject(this, error);
+    this.#call.reject(this, error);
   }
 
   retry(options: RetryOptions = {}): void {
     const { error, countdown } = checkOptions('request.retry()', options, RETRY_CHECKS);
-    this.#referee.retry(this, error, countdown);
+    this.#call.retry(this, error, countdown);
   }
 
   release(): void {
-    this.#referee.release(this);
+    this.#call.release(this);
   }
 }

@@ -3,8 +3,9 @@ import type { Envelope } from './envelope.js';
 import { OptionError, recordError, TimeLimitError, WorkerLostError } from './errors.js';
 import { HandlerCall, type Report } from './handler-call.js';
 import type { Logger } from './logger.js';
-import { failure, isSuspect, lost, type Outcome, RELEASED, retry } from './outcome.js';
+import { failure, isSuspect, lost, type Outcome, RELEASED, type RetryCause, retry } from './outcome.js';
 import { type Batch, isRetry, type Trigger } from './request.js';
+import { type FailedCall, Split } from './split.js';
 
 /** What a run needs from the world, so that it does no I/O itself. */
 export interface RunHost {
@@ -15,7 +16,7 @@ export interface RunHost {
   /** Waits until the rate limit allows one more call of the handler, on `count` requests. */
   pace(count: number, signal: AbortSignal): Promise<void>;
   /** Runs `work` so that, should the process die meanwhile, the blame falls on this request alone. */
-  isolate(envelope: Envelope, work: () => Promise<void>): Promise<void>;
+  isolate(envelope: Envelope, work: () => Promise<void>, flushed: Flushed): Promise<void>;
 }
 
 /** The requests of one flush. */
@@ -32,17 +33,22 @@ export class BatchRun {
   returned: unknown;
   /** The first error that the handler threw, or the time limit's. */
   failed: { error: unknown } | undefined;
+  /** The first request that failed. */
+  firstFailure: { error: unknown } | undefined;
+  readonly counts = { success: 0, failure: 0, retry: 0, release: 0, revoked: 0 };
 
   readonly #batch: Batch;
   // Most handlers never look at the signal, and making one costs more than a plain task's whole run.
   #controller: AbortController | undefined;
   #call: HandlerCall | undefined;
+  #split: Split | undefined;
   #timer: NodeJS.Timeout | undefined;
   #timedOut: TimeLimitError | undefined;
+  readonly #jitter = Math.random();
 
   constructor(
     private readonly task: Definition,
-    private readonly flushed: Flushed,
+    readonly flushed: Flushed,
     private readonly host: RunHost,
   ) {
     this.#batch = new BatchView(flushed, this);
@@ -59,6 +65,16 @@ export class BatchRun {
     this.#controller.abort(reason);
   }
 
+  /** For a handler that has outlasted its worker, whose time limit must not keep the process alive. */
+  abandon(): void {
+    clearTimeout(this.#timer);
+  }
+
+  /** Waits for the rate limit. If Redis cannot confirm it, the handler must not start, and its requests go back. */
+  async pace(waiting: (signal: AbortSignal) => Promise<void>): Promise<void> {
+    await waiting(this.signal).catch((error) => this.abort(error));
+  }
+
   async checkpoint(): Promise<void> {
     await this.#call?.checks;
     await this.host.checkpoint();
@@ -67,8 +83,12 @@ export class BatchRun {
   /** Resolves when the handler has really returned, however long after its time limit. It never rejects. */
   async run(): Promise<void> {
     const { envelopes } = this.flushed;
-    if (this.task.acksLate && envelopes.some(isSuspect)) await this.#runWithSuspects(envelopes);
-    else await this.#runPart(envelopes);
+    if (this.task.acksLate && envelopes.some(isSuspect)) {
+      await this.#runWithSuspects(envelopes);
+    } else {
+      const failed = await this.#callHandler(envelopes);
+      if (failed) await this.#splitOrGiveUp(failed, envelopes);
+    }
     clearTimeout(this.#timer);
   }
 
@@ -79,24 +99,37 @@ export class BatchRun {
       // Running one by one is not the handler's doing, so each run has the whole time limit.
       clearTimeout(this.#timer);
       this.#timer = undefined;
-      if (this.#controller?.signal.aborted) this.host.report(suspect, RELEASED);
-      else await this.host.isolate(suspect, () => this.#runPart([suspect]));
+      if (this.#controller?.signal.aborted) this.#report(suspect, RELEASED);
+      else await this.host.isolate(suspect, () => this.#runPart([suspect]), this.flushed);
     }
   }
 
   async #runPart(envelopes: readonly Envelope[]): Promise<void> {
+    const failed = await this.#callHandler(envelopes);
+    if (failed) await this.#splitOrGiveUp(failed, envelopes);
+  }
+
+  async #splitOrGiveUp(failed: FailedCall, envelopes: readonly Envelope[]): Promise<void> {
+    if (envelopes.length === 1) return this.#giveUp(failed);
+    this.#split = new Split(failed, { call: (part) => this.#callHandler(part), giveUp: (part) => this.#giveUp(part) });
+    await this.#split.run();
+  }
+
+  /** Gives what the handler threw and left open, if splitting may help those requests or they stand alone. */
+  async #callHandler(envelopes: readonly Envelope[]): Promise<FailedCall | undefined> {
     const { task, host } = this;
     // The take paid the rate limit for the first call only.
-    if (this.#call && task.rateLimit) await host.pace(envelopes.length, this.signal);
+    if (this.#call && task.rateLimit) await this.pace((signal) => host.pace(envelopes.length, signal));
     if (this.#controller?.signal.aborted) {
       this.#reportAll(envelopes, this.#timedOut ? failure(this.#timedOut) : RELEASED);
-      return;
+      return undefined;
     }
-    const call = new HandlerCall(task, envelopes, host.report, host.logger);
+    const call = new HandlerCall(task, envelopes, this.#report, host.logger, this.#jitter);
     this.#call = call;
     if (task.timeLimitMs) this.#timer ??= setTimeout(() => this.#timeOut(), task.timeLimitMs);
     if (task.schema) await call.applySchema();
-    if (call.requests.length === 0 || this.#timedOut) return;
+    if (call.requests.length === 0 || this.#timedOut) return undefined;
+    let failed: FailedCall | undefined;
     try {
       if (!task.handler) throw new OptionError(`${task.where} has no handler in this process. Call handle() first.`);
       // The handler gets its own array, which it may sort or empty.
@@ -104,32 +137,38 @@ export class BatchRun {
       this.#reportAll(call.end(), call.defaultOutcome);
     } catch (error) {
       this.failed ??= { error };
-      await this.#afterThrow(error, call.end(), call.requests.length);
+      failed = this.#afterThrow({ error, open: call.end() }, envelopes.length === 1, call.requests.length);
     }
     if (call.checks) await call.checks;
+    return failed;
   }
 
-  async #afterThrow(error: unknown, open: Envelope[], callSize: number): Promise<void> {
-    const { task, host } = this;
-    const retryAll = (cause: unknown, countdownMs?: number): void => {
-      for (const envelope of open) host.report(envelope, retry(task, envelope, cause, countdownMs));
-    };
+  #afterThrow(failed: FailedCall, isAlone: boolean, callSize: number): FailedCall | undefined {
+    const { task } = this;
+    const { error, open } = failed;
     const reason = this.#controller?.signal.reason;
     if (isRetry(error)) {
-      retryAll(error.cause, error.countdownMs);
+      this.#retryAll(open, { error: error.cause, countdownMs: error.countdownMs });
     } else if (task.autoRetry !== true && this.#accepts('autoRetry', error)) {
-      retryAll(error);
+      this.#retryAll(open, { error });
     } else if (reason instanceof WorkerLostError && task.autoRetry !== true) {
       // The handler was told to stop, and did so by throwing. Its work may be half done.
-      for (const envelope of open) host.report(envelope, lost(task, envelope, reason, false));
-    } else if (callSize > 1 && this.#accepts('splitOnError', error)) {
-      const middle = Math.ceil(open.length / 2);
-      for (const half of [open.slice(0, middle), open.slice(middle)]) if (half.length > 0) await this.#runPart(half);
-    } else if (task.autoRetry === true) {
-      retryAll(error);
+      for (const envelope of open) this.#report(envelope, lost(task, envelope, reason, false));
+    } else if (isAlone || (callSize > 1 && this.#accepts('splitOnError', error))) {
+      return failed;
     } else {
-      this.#reportAll(open, failure(error));
+      this.#giveUp(failed);
     }
+    return undefined;
+  }
+
+  #giveUp({ error, open }: FailedCall): void {
+    if (this.task.autoRetry === true) this.#retryAll(open, { error });
+    else this.#reportAll(open, failure(error));
+  }
+
+  #retryAll(open: readonly Envelope[], cause: RetryCause): void {
+    for (const envelope of open) this.#report(envelope, retry(this.task, envelope, cause, this.#jitter));
   }
 
   #accepts(option: 'autoRetry' | 'splitOnError', error: unknown): boolean {
@@ -149,11 +188,18 @@ export class BatchRun {
     this.#timedOut = error;
     this.failed = { error };
     this.#reportAll(this.#call?.withdraw() ?? [], failure(error, true));
+    this.#reportAll(this.#split?.stop() ?? [], failure(error));
     this.abort(error);
   }
 
+  readonly #report = (envelope: Envelope, outcome: Outcome): void => {
+    this.counts[outcome.kind]++;
+    if (outcome.kind === 'failure') this.firstFailure ??= outcome;
+    this.host.report(envelope, outcome);
+  };
+
   #reportAll(envelopes: readonly Envelope[], outcome: Outcome): void {
-    for (const envelope of envelopes) this.host.report(envelope, outcome);
+    for (const envelope of envelopes) this.#report(envelope, outcome);
   }
 }
 

@@ -1,4 +1,3 @@
-import { isIP } from 'node:net';
 import type { ClusterOptions, RedisOptions } from 'ioredis';
 import { OptionError } from '../batch/errors.js';
 
@@ -108,11 +107,11 @@ function parseUrl(text: string, what: string): RedisOptions {
   if (url.username) options.username = decode(url.username);
   if (url.password) options.password = decode(url.password);
   if (family) options.family = Number(family);
-  // Node sends no server name unasked, and hosted services route by it.
-  if (usesTls) options.tls = isIP(host) ? {} : { servername: host };
+  if (usesTls) options.tls = {};
   return options;
 }
 
-function hostAndPort(host: string, port: number): string {
+/** Spells a server's address for a message. */
+export function hostAndPort(host: string, port: number): string {
   return host.includes(':') ? `[${host}]:${port}` : `${host}:${port}`;
 }

@@ -1,7 +1,8 @@
 import calculateSlot from 'cluster-key-slot';
 import { Cluster, Redis, type RedisOptions } from 'ioredis';
 import type { Address } from './address.js';
-import { UnsentError } from './faults.js';
+import { type TlsError, UnsentError } from './faults.js';
+import { clusterConnector, sentinelConnector, type TlsFailures, withServerName } from './tls.js';
 
 /** A connection to one server, or to a whole Cluster. */
 export type Client = Redis | Cluster;
@@ -10,6 +11,8 @@ export type Client = Redis | Cluster;
 export const retryDelayMs = (attempts: number): number => Math.min(attempts * 25, 200);
 
 const SILENCE_CHECKS = 5;
+
+const tlsFailures = new WeakMap<Client, TlsFailures>();
 
 /**
  * Connects with ioredis's own queueing and resending off. It would run a command twice after a lost reply, or long
@@ -25,14 +28,18 @@ export function createClient(address: Address, silenceMs: number): Client {
     enableAutoPipelining: false,
     stringNumbers: false,
   } satisfies RedisOptions;
+  const failures: TlsFailures = new Map();
   if (address.kind === 'server') {
+    const { host, tls, sentinels, sentinelTLS } = address.options;
     const server = new Redis({
       ...defaults,
       failoverDetector: true,
       sentinelCommandTimeout: defaults.connectTimeout,
       // Otherwise `tls` is ignored for a master that Sentinels name.
-      enableTLSForSentinelMode: Boolean(address.options.tls),
+      enableTLSForSentinelMode: Boolean(tls),
+      ...(sentinels && (tls || sentinelTLS) && { Connector: sentinelConnector(address.options, failures) }),
       ...address.options,
+      ...(tls && { tls: withServerName(tls, sentinels ? undefined : host) }),
       ...required,
       replyMapping: 'legacy',
       enableOfflineQueue: false,
@@ -42,6 +49,7 @@ export function createClient(address: Address, silenceMs: number): Client {
       sentinelReconnectStrategy: () => 1_000,
       reconnectOnError: (error) => error.message.startsWith('READONLY'),
     });
+    tlsFailures.set(server, failures);
     return dropWhenSilent(server, silenceMs);
   }
   const { redisOptions, ...options } = address.options;
@@ -49,7 +57,12 @@ export function createClient(address: Address, silenceMs: number): Client {
     // A certificate names the host, not the address that it resolves to.
     ...(redisOptions?.tls && { dnsLookup: (host, done) => done(null, host) }),
     ...options,
-    redisOptions: { ...defaults, ...redisOptions, ...required },
+    redisOptions: {
+      ...defaults,
+      ...(redisOptions?.tls && { Connector: clusterConnector(address.nodes, failures) }),
+      ...redisOptions,
+      ...required,
+    },
     enableOfflineQueue: false,
     lazyConnect: false,
     // It fails on any node that is still connecting. A Cluster that is not ready answers CLUSTERDOWN anyway.
@@ -60,7 +73,22 @@ export function createClient(address: Address, silenceMs: number): Client {
     clusterRetryStrategy: retryDelayMs,
     clusterNodeRetryStrategy: null,
   });
+  tlsFailures.set(cluster, failures);
+  // Each attempt starts from the listed nodes, so the failures of others no longer explain anything.
+  cluster.on('connecting', () => failures.clear());
   return cluster.on('+node', (server: Redis) => dropWhenSilent(server, silenceMs));
+}
+
+/** Why TLS to some Cluster node or Sentinel failed, if it did on the latest try. */
+export function anyTlsFailure(client: Client): TlsError | undefined {
+  return tlsFailures.get(client)?.values().next().value;
+}
+
+/** Why TLS to some master of a Cluster failed, if it did on the latest try. */
+export function tlsFailureOfMaster(client: Client): TlsError | undefined {
+  if (!(client instanceof Cluster)) return undefined;
+  const failures = [...(tlsFailures.get(client) ?? [])];
+  return failures.find(([node]) => client.slots.some(([master]) => master === node))?.[1];
 }
 
 /** The connection to the server that holds `key`. On a Cluster it may be out of date, and answer MOVED. */
@@ -68,7 +96,9 @@ export function serverOf(client: Client, key: string): Redis {
   if (!(client instanceof Cluster)) return client;
   const master = client.slots[calculateSlot(key)]?.[0];
   const server = client.nodes().find(({ options }) => `${options.host}:${options.port}` === master);
-  if (!server) throw new UnsentError(`the node ${master ?? 'for this task'} is away`);
+  if (server?.status === 'ready') return server;
+  const cause = master && tlsFailures.get(client)?.get(master);
+  if (!server || cause) throw new UnsentError(`the node ${master ?? 'for this task'} is away`, { cause });
   return server;
 }
 

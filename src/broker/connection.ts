@@ -4,7 +4,7 @@ import { Cluster } from 'ioredis';
 import { deferred } from '../batch/deferred.js';
 import { ClosedError, ConnectError, OptionError } from '../batch/errors.js';
 import type { Address } from './address.js';
-import { type Client, createClient, retryDelayMs } from './client.js';
+import { anyTlsFailure, type Client, createClient, retryDelayMs } from './client.js';
 import { type Deadline, Deadlines, EXPIRED, FOREVER } from './deadlines.js';
 import {
   explainHandshake,
@@ -14,6 +14,7 @@ import {
   leavesDoubt,
   NoReplyError,
   noAnswer,
+  TlsError,
 } from './faults.js';
 
 /** How a `Connection` behaves. */
@@ -98,7 +99,7 @@ export class Connection extends EventEmitter<{ ready: [Client] }> {
         if (error === EXPIRED) break;
         if (!isPassing(error)) throw this.#refusal(error, mayHaveRun);
         // ioredis's words for a dropped link tell a user nothing.
-        fault = isFromRedis(error) ? error : undefined;
+        fault = isFromRedis(error) ? error : tlsCauseOf(error);
         if (this.#client instanceof Cluster && this.#isReady) this.#client.refreshSlotsCache();
         if (once && mayHaveRun) break;
         // The clock of deadlines runs only during a race.
@@ -137,11 +138,20 @@ export class Connection extends EventEmitter<{ ready: [Client] }> {
       // A Cluster reports the telling error for a node first, and a vague one for itself after.
       if (!(client instanceof Cluster && this.#fault instanceof ConnectError))
         noteHandshake(error.lastNodeError ?? error);
+      if (client.status !== 'connecting') return;
       // Sentinels that do not answer are tried again without any socket closing.
-      if (client.status === 'connecting') this.#endAttempt(false);
+      if (error.message.startsWith('All sentinels')) this.#fault = anyTlsFailure(client) ?? this.#fault;
+      this.#endAttempt(false);
     });
-    events.on('node error', noteHandshake);
-    events.on('close', () => this.#endAttempt(false));
+    events.on('node error', (error: Error) => {
+      // While the Cluster is up, its check says what is wrong with it.
+      if (client.status !== 'ready') noteHandshake(error);
+    });
+    events.on('close', () => {
+      const isUnexplained = client instanceof Cluster && !this.#isReady && !(this.#fault instanceof ConnectError);
+      if (isUnexplained) this.#fault = anyTlsFailure(client) ?? this.#fault;
+      this.#endAttempt(false);
+    });
     events.on('ready', () => this.#greet(client));
     return client;
   }
@@ -157,6 +167,8 @@ export class Connection extends EventEmitter<{ ready: [Client] }> {
       this.#endAttempt(false);
       // The server may be put right, so look again in a while.
       const retry = (): unknown => client.status === 'ready' && !this.#isReady && this.#greet(client);
+      // A Cluster client connects to a node again only when it reads the slots again.
+      if (client instanceof Cluster && error instanceof TlsError) client.refreshSlotsCache();
       setTimeout(retry, 250).unref();
       return;
     }
@@ -178,4 +190,8 @@ export class Connection extends EventEmitter<{ ready: [Client] }> {
     this.#isReady = isReady;
     for (const wake of this.#waiting) wake();
   }
+}
+
+function tlsCauseOf(error: unknown): TlsError | undefined {
+  return error instanceof Error && error.cause instanceof TlsError ? error.cause : undefined;
 }

@@ -11,6 +11,9 @@ export class NoReplyError extends ConnectError {
   }
 }
 
+/** TLS to a server could not be set up. */
+export class TlsError extends ConnectError {}
+
 /** A command had no connection to go out on. */
 export class UnsentError extends Error {}
 
@@ -20,7 +23,7 @@ export class ReplicationError extends Error {}
 const PASSING_REFUSAL =
   /^(LOADING|READONLY|TRYAGAIN|CLUSTERDOWN|MASTERDOWN|BUSY |NOREPLICAS|UNBLOCKED|MOVED|ASK |NOSCRIPT|ERR max number)/;
 const BAD_CREDENTIALS = /^(WRONGPASS|NOAUTH)/;
-const BAD_CERTIFICATE = /CERT|SELF_SIGNED|UNABLE_TO_VERIFY|ERR_SSL|ERR_TLS/;
+const TLS_FAILURE = /CERT|CRL|SELF_SIGNED|UNABLE_TO_|INVALID_(CA|PURPOSE)|PATH_LENGTH|ERR_(O?SSL|TLS)|^EPROTO$/;
 
 /** Whether the same command may succeed in a moment. Anything but an answer from Redis is a fault of the link. */
 export function isPassing(error: unknown): boolean {
@@ -61,14 +64,18 @@ export function explainHandshake(error: Error & { code?: string }, label: string
   if (BAD_CREDENTIALS.test(error.message)) {
     return new ConnectError(`Redis at ${label} needs another user name or password. Check the broker URL.`);
   }
-  if (BAD_CERTIFICATE.test(error.code ?? '')) {
-    return new ConnectError(`TLS to Redis at ${label} failed: ${error.message}. Check the scheme and the certificate.`);
-  }
-  return undefined;
+  return explainTls(error, `Redis at ${label}`);
+}
+
+/** The error for a socket that failed, if TLS was the cause. */
+export function explainTls(error: Error & { code?: string }, server: string): TlsError | undefined {
+  if (!TLS_FAILURE.test(error.code ?? '')) return undefined;
+  return new TlsError(`TLS to ${server} failed: ${error.message.trim()}. Check the scheme and the certificate.`);
 }
 
 /** The message for a Redis that cannot be reached, or has not taken a command in time. */
 export function noAnswer(label: string, lastFault: (Error & { code?: string }) | undefined): string {
+  if (lastFault instanceof TlsError) return lastFault.message;
   const detail = lastFault && lastFault.code !== 'ECONNREFUSED' && withoutArguments(lastFault.message);
   if (isFromRedis(lastFault)) return `Redis at ${label} is not ready (${detail}).`;
   return `no Redis answers at ${label}${detail ? ` (${detail})` : ''}. Start one, or set SHEAF_BROKER_URL.`;

@@ -1,7 +1,7 @@
-import { isFinal, parseResult } from '../broker/result-record.js';
+import { isFinal, parseResult } from '../store/results.js';
 import { formatPython } from './python-json.js';
 import { UNKNOWN_TASK } from './rejection.js';
-import type { Page } from './scripts/next-page.js';
+import { storeResults } from './scripts.js';
 import type { CeleryServer } from './server.js';
 
 // Python raises the real class for a module that it has, even SystemExit. No module can have this name.
@@ -11,23 +11,13 @@ const CELERY_ERRORS = new Map([
   [UNKNOWN_TASK, 'NotRegistered'],
 ]);
 
-// A worker that froze may write a page long after later ones were written, so each result starts with the stamp of its
-// page, and an older one does not replace it. An end replaces a RETRY regardless, so that no jump of a clock can leave
-// a caller waiting.
-// Keys: the results. Arguments: their lifetime, the stamp, then the JSON of each.
-const STORE = /* lua */ `#!lua
--- sheaf:celery-store
-local ttlMs, stamp = ARGV[1], tonumber(ARGV[2])
-for i, key in ipairs(KEYS) do
-  local json = ARGV[i + 2]
-  local oldStamp, oldState = redis.call('GETRANGE', key, 0, 63):match('^{"sheaf_stamp":(%d+),"status":"(%u+)"')
-  local isStale = oldStamp and tonumber(oldStamp) > stamp
-  if not isStale or (oldState == 'RETRY' and not json:find('^[^,]*,"status":"RETRY"')) then
-    redis.call('SET', key, json, 'PX', ttlMs)
-    redis.call('PUBLISH', key, json)
-  end
-end
-`;
+/** The first outcomes of a task's outbox. */
+export interface Page {
+  /** When it was first read, in microseconds on Redis's clock. A later page has later outcomes. */
+  readonly stamp: string;
+  /** Each is an id, a tab and a result record. */
+  readonly outcomes: readonly string[];
+}
 
 /** Celery's result backend. */
 export class Backend {
@@ -48,7 +38,8 @@ export class Backend {
       const meta = { sheaf_stamp: BigInt(stamp), ...toMeta(outcome.slice(idEnd + 1), doneAt), task_id: id };
       results.set(`${this.keyPrefix}celery-task-meta-${id}`, formatPython(meta));
     }
-    await this.server.run(STORE, [...results.keys()], [this.resultExpiresMs, stamp, ...results.values()]);
+    const args = { resultMs: this.resultExpiresMs, stamp: Number(stamp), results: [...results.values()] };
+    await this.server.run(storeResults, { resultKeys: [...results.keys()] }, args);
   }
 }
 

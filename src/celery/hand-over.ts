@@ -1,17 +1,18 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { aboutTask, RedisFullError, SheafError } from '../batch/errors.js';
-import type { Broker } from '../broker/broker.js';
-import { inspect } from '../broker/scripts/inspect.js';
+import type { Broker } from '../store/broker.js';
+import type { Values } from '../store/contract.js';
+import { toRuns } from '../store/runs.js';
+import { readSnapshot } from '../store/snapshot.js';
 import { type Arrival, type TaskPolicy, toArrival } from './arrival.js';
 import { readMessage } from './message.js';
-import type { Permits } from './permits.js';
 import type { CeleryQueue, Chunk } from './queue.js';
-import { type Delivery, deliver, type Receipt } from './scripts/deliver.js';
+import { deliver, deliverWhenFull } from './scripts.js';
 
 // Celery's lists and Sheaf's tasks may be on different servers, so no one step can move a message. Instead:
 //
 // 1. A *chunk* of messages is moved aside on Celery's broker. It stays there, for any worker to find, until step 3.
-// 2. Each task is delivered its share. In the same step its *mark* for the chunk counts what it has, so a second
+// 2. Each task is delivered its portion. In the same step its *mark* for the chunk counts what it has, so a second
 //    delivery adds nothing. Marks do not expire, however long all workers are down.
 // 3. The chunk is dropped, and noted as spent.
 // 4. Its marks are retired, and then the note is dropped.
@@ -28,6 +29,8 @@ const PART_LENGTH = 4_000_000;
 const PART_MS = 100;
 const WAIT_FOR_ROOM_MS = 100;
 
+type Delivery = Values<typeof deliver.args>;
+
 /** What a hand-over needs from its worker. */
 export interface HandOverContext {
   readonly broker: Broker;
@@ -42,7 +45,7 @@ export interface HandOverContext {
 }
 
 /** One task's messages in a chunk. They depend on the messages alone, so every worker counts them alike. */
-interface Share {
+interface Portion {
   readonly name: string;
   readonly policy: TaskPolicy | undefined;
   /** How many come before `pending`. */
@@ -52,7 +55,7 @@ interface Share {
 
 /** Delivers one chunk to its tasks. */
 export class HandOver {
-  readonly #shares = new Map<string, Share>();
+  readonly #portions = new Map<string, Portion>();
 
   constructor(
     private readonly context: HandOverContext,
@@ -71,40 +74,40 @@ export class HandOver {
       }
       const message = readMessage(bytes);
       const name = message.task ?? UNREADABLE;
-      const share = this.#shares.get(name) ?? (await this.#openShare(name));
-      const arrival = toArrival({ bytes, message, spareId: `${id}-${index}` }, share.policy, this.context.hasBackend);
-      share.pending.push(arrival);
+      const portion = this.#portions.get(name) ?? (await this.#openPortion(name));
+      const arrival = toArrival({ bytes, message, spareId: `${id}-${index}` }, portion.policy, this.context.hasBackend);
+      portion.pending.push(arrival);
       part.length += arrival.line.length;
     }
-    return (await this.#deliverPending()) ? [...this.#shares.keys()] : undefined;
+    return (await this.#deliverPending()) ? [...this.#portions.keys()] : undefined;
   }
 
-  async #openShare(name: string): Promise<Share> {
+  async #openPortion(name: string): Promise<Portion> {
     const { broker, defined } = this.context;
     // During a deploy, another worker may serve a task that this one has not heard of.
-    const policy = defined(name) ?? (await inspect(broker.store(name))).rule;
-    const share = { name, policy, from: 0, pending: [] };
-    this.#shares.set(name, share);
-    return share;
+    const policy = defined(name) ?? (await readSnapshot(broker.store(name))).rule;
+    const portion = { name, policy, from: 0, pending: [] };
+    this.#portions.set(name, portion);
+    return portion;
   }
 
   async #deliverPending(): Promise<boolean> {
     for (;;) {
-      const shares = [...this.#shares.values()].filter((share) => share.pending.length > 0);
-      const wantsRoom = await Promise.all(shares.map((share) => this.#deliverShare(share)));
-      if (shares.every((share) => share.pending.length === 0)) return true;
+      const portions = [...this.#portions.values()].filter((portion) => portion.pending.length > 0);
+      const wantsRoom = await Promise.all(portions.map((portion) => this.#deliverPortion(portion)));
+      if (portions.every((portion) => portion.pending.length === 0)) return true;
       if (wantsRoom.includes(true)) await sleep(WAIT_FOR_ROOM_MS);
       if (!(await this.#renew())) return false;
     }
   }
 
   /** Gives true if `maxWaiting` may have kept some of it out. */
-  async #deliverShare(share: Share): Promise<boolean> {
+  async #deliverPortion(portion: Portion): Promise<boolean> {
     const { broker, permits, onRejected } = this.context;
-    const { name, policy, from, pending: arrivals } = share;
+    const { name, policy, from, pending: arrivals } = portion;
     const maxWaiting = policy?.maxWaiting;
     const [{ count, nowMs }] = await Promise.all([
-      this.#send(name, { chunkId: this.chunk.id, permitMs: this.permitMs, from, arrivals, maxWaiting }),
+      this.#send(name, { chunk: this.chunk.id, permitMs: this.permitMs, from, maxWaiting, runs: packRuns(arrivals) }),
       // No worker may ever have served it, and its requests and dead letters must still be found.
       broker.listTask(name),
     ]);
@@ -113,21 +116,21 @@ export class HandOver {
     if (count < from) {
       throw new SheafError(`${aboutTask(name)}: Redis lost some Celery messages that it had, so they are sent again.`);
     }
-    share.pending = arrivals.slice(count - from);
-    share.from += arrivals.length - share.pending.length;
+    portion.pending = arrivals.slice(count - from);
+    portion.from += arrivals.length - portion.pending.length;
     if (arrivals.some((arrival) => arrival.rejection)) onRejected(name);
-    return maxWaiting !== undefined && share.pending.length > 0;
+    return maxWaiting !== undefined && portion.pending.length > 0;
   }
 
-  async #send(name: string, delivery: Delivery): Promise<Receipt> {
+  async #send(name: string, delivery: Delivery): Promise<Values<typeof deliver.reply>> {
     const { broker, queue } = this.context;
     try {
-      return await deliver(broker.store(name), delivery, false);
+      return await broker.store(name).run(deliver, delivery, { replicated: true });
     } catch (error) {
       // If both are full they are as a rule one server, which only moving on can free: a request is far smaller than
       // its message. Otherwise the messages wait where they are.
-      if (!(error instanceof RedisFullError && (await queue.server.isFull()))) throw error;
-      return deliver(broker.store(name), delivery, true);
+      if (!(error instanceof RedisFullError && (await queue.isServerFull()))) throw error;
+      return broker.store(name).run(deliverWhenFull, delivery, { replicated: true });
     }
   }
 
@@ -141,4 +144,33 @@ export class HandOver {
 
 function openPart(): { length: number; endsAtMs: number } {
   return { length: 0, endsAtMs: performance.now() + PART_MS };
+}
+
+/** Packs requests into runs. A rejected message is a run by itself. */
+function packRuns(arrivals: readonly Arrival[]): Delivery['runs'] {
+  const runs: Delivery['runs'][number][] = [];
+  let from = 0;
+  for (const [at, { line, rejection, callers = [] }] of arrivals.entries()) {
+    if (!rejection) continue;
+    const error = { json: JSON.stringify(rejection.error), group: rejection.label };
+    runs.push(...toRuns(arrivals.slice(from, at)), { count: 1, lines: line, rejection: { error, callers } });
+    from = at + 1;
+  }
+  return [...runs, ...toRuns(arrivals.slice(from))];
+}
+
+/** Gives the times until which a worker may deliver a chunk. They are on the clock of Sheaf's tasks. */
+export class Permits {
+  #offsetMs = 0;
+
+  constructor(private readonly lengthMs: number) {}
+
+  next(): number {
+    return Date.now() + this.#offsetMs + this.lengthMs;
+  }
+
+  /** Follows Redis's clock. Any permit is safe, but one that has already run out gets nothing delivered. */
+  noteClock(redisNowMs: number): void {
+    this.#offsetMs = redisNowMs - Date.now();
+  }
 }

@@ -3,7 +3,7 @@ import { HandOver, type HandOverContext } from './hand-over.js';
 import { ListWatch } from './list-watch.js';
 import { Pump } from './pump.js';
 import type { Report, SpentChunk } from './queue.js';
-import { retireMark } from './scripts/deliver.js';
+import { retire } from './scripts.js';
 
 /** Moves the messages of one Celery queue to Sheaf's tasks, a chunk at a time. `hand-over.ts` has the steps. */
 export class Intake {
@@ -41,6 +41,7 @@ export class Intake {
   }
 
   async #retire({ id, tasks, lastPermitMs }: SpentChunk): Promise<void> {
-    await Promise.all(tasks.map((name) => retireMark(this.#context.broker.store(name), id, lastPermitMs)));
+    const { broker } = this.#context;
+    await Promise.all(tasks.map((name) => broker.store(name).run(retire, { chunk: id, lastPermitMs })));
   }
 }

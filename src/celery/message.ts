@@ -134,7 +134,9 @@ function decodeText(bytes: Buffer): string {
   return bytes.toString();
 }
 
-/** Whoever runs such a message must start the next step. Run without that, it would leave its caller waiting for ever. */
+/**
+ * Whoever runs such a message must start the next step. Run without that, it would leave its caller waiting for ever.
+ */
 function refuseWorkflow(embed: Fields, found: Partial<Message>): void {
   for (const [field, cause] of WORKFLOWS) {
     const steps = embed[field];

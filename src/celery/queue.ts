@@ -1,5 +1,6 @@
 import { randomBytes } from 'node:crypto';
-import { NEXT_TURN, RENEW, STAGE } from './scripts/chunks.js';
+import type { Values } from '../store/contract.js';
+import { nextTurn, type QUEUE, renew, stage } from './scripts.js';
 import type { CeleryServer } from './server.js';
 
 /** Messages that were taken from a queue together, and are held on Celery's broker until Sheaf has them all. */
@@ -37,13 +38,11 @@ export interface Turn {
 // kombu keeps a list for each of four priorities, and serves them in this order.
 const PRIORITY_SUFFIXES = ['', '\x06\x163', '\x06\x166', '\x06\x169'];
 
-type TurnReply = [waitMs: number, spent: (Buffer | null)[], chunkId?: Buffer, messages?: Buffer[], hasMore?: number];
-
 /** One of Celery's queues. It has one chunk under way at a time, which keeps its order across workers. */
 export class CeleryQueue {
   /** Its lists, most urgent first. */
   readonly lists: readonly string[];
-  readonly #keys: readonly string[];
+  readonly #keys: Values<typeof QUEUE>;
   #staging: Promise<Chunk | undefined> | undefined;
 
   /**
@@ -51,13 +50,19 @@ export class CeleryQueue {
    * @param base The start of the keys that Sheaf keeps for it on Celery's broker.
    */
   constructor(
-    readonly server: CeleryServer,
+    private readonly server: CeleryServer,
     key: string,
     base: string,
     private readonly workerId: string,
   ) {
     this.lists = PRIORITY_SUFFIXES.map((suffix) => key + suffix);
-    this.#keys = [...['state', 'chunk', 'staged', 'oversized'].map((name) => base + name), ...this.lists];
+    this.#keys = {
+      state: `${base}state`,
+      current: `${base}chunk`,
+      staged: `${base}staged`,
+      oversized: `${base}oversized`,
+      lists: this.lists,
+    };
   }
 
   /**
@@ -67,27 +72,36 @@ export class CeleryQueue {
   async nextTurn({ finished, retired = '' }: Report, permitMs: number | undefined): Promise<Turn> {
     const staged = await this.#staging;
     this.#staging = undefined;
-    const report = [finished?.id ?? '', JSON.stringify(finished?.tasks ?? []), retired, staged?.id ?? ''];
-    const reply = await this.#run<TurnReply>(NEXT_TURN, [this.workerId, permitMs ?? '', ...report]);
-    const [waitMs, [spentId, tasks, lastPermit], id, messages = [], hasMore] = reply;
-    const spent = spentId && { id: `${spentId}`, tasks: JSON.parse(`${tasks}`), lastPermitMs: Number(lastPermit) };
-    const chunk = id && (`${id}` === staged?.id ? staged : { id: `${id}`, messages });
-    if (chunk && hasMore) this.#staging = this.#stage(chunk);
-    return { waitMs, spent: spent ?? undefined, chunk };
+    const reply = await this.server.run(nextTurn, this.#keys, {
+      random: randomText(),
+      worker: this.workerId,
+      permitMs,
+      finished: finished?.id ?? '',
+      finishedTasks: JSON.stringify(finished?.tasks ?? []),
+      retired,
+      inHand: staged?.id ?? '',
+    });
+    const chunk = staged && reply.chunk?.id === staged.id ? staged : reply.chunk;
+    if (chunk && reply.hasMore) this.#staging = this.#stage(chunk);
+    return { waitMs: reply.waitMs, spent: reply.spent, chunk };
   }
 
   /** Extends the worker's turn and its permit. Gives false if another worker has finished the chunk. */
   async renew(chunkId: string, permitMs: number): Promise<boolean> {
-    return (await this.#run(RENEW, [this.workerId, permitMs, chunkId])) === 1;
+    return (await this.server.run(renew, this.#keys, { worker: this.workerId, permitMs, chunk: chunkId })).isUnderWay;
+  }
+
+  isServerFull(): Promise<boolean> {
+    return this.server.isFull(`${this.#keys.state}-absent`);
   }
 
   /** Has Redis take the next chunk while the worker decodes this one. If the reply is lost, `nextTurn` finds it. */
   async #stage(after: Chunk): Promise<Chunk | undefined> {
-    const [id, messages = []] = await this.#run<[Buffer?, Buffer[]?]>(STAGE, [after.id]).catch(() => []);
-    return id && { id: `${id}`, messages };
+    const staging = this.server.run(stage, this.#keys, { random: randomText(), after: after.id });
+    return (await staging.catch(() => undefined))?.chunk;
   }
+}
 
-  #run<Reply>(lua: string, args: readonly (string | number)[]): Promise<Reply> {
-    return this.server.run(lua, this.#keys, [randomBytes(6).toString('hex'), ...args]);
-  }
+function randomText(): string {
+  return randomBytes(6).toString('hex');
 }

@@ -1,9 +1,10 @@
-import type { TaskStore } from '../broker/store.js';
 import { Subscriber } from '../broker/subscriber.js';
-import type { ServiceContext } from '../worker/service.js';
+import { KEYS } from '../store/format.js';
+import { outboxPage } from '../store/scripts.js';
+import type { TaskStore } from '../store/task-store.js';
+import type { ServiceContext } from '../worker/worker.js';
 import type { Backend } from './backend.js';
 import { Pump } from './pump.js';
-import { nextPage, type Page } from './scripts/next-page.js';
 
 const SWEEP_MS = 5_000;
 
@@ -26,14 +27,19 @@ export class Relay {
   }
 
   async start(): Promise<void> {
-    const { broker, tasks, onError } = this.context;
     // The outcomes can wait for the backend, so the worker starts without it.
-    this.backend.server.connect().catch(onError);
-    await Promise.all(
-      tasks.map(({ name }) => this.#subscriber.listen(`${broker.store(name).base}outbox`, () => this.wake(name))),
-    );
+    this.backend.server.connect().catch(this.context.onError);
+    await this.listen();
     await this.#sweep();
     this.#sweeper = setInterval(() => this.#sweep().catch(() => {}), SWEEP_MS);
+  }
+
+  /** Listens to the outbox of each task that the worker serves. */
+  async listen(): Promise<void> {
+    const { broker, taskNames } = this.context;
+    const listen = (name: string): Promise<void> =>
+      this.#subscriber.listen(broker.store(name).base + KEYS.outboxChannel, () => this.wake(name));
+    await Promise.all(taskNames().map(listen));
   }
 
   /** Has a task's outbox emptied. */
@@ -54,18 +60,22 @@ export class Relay {
 
   /** Finds what no notification told of, also for tasks that nobody serves: they have rejections and revocations. */
   async #sweep(): Promise<void> {
-    const { broker, tasks } = this.context;
-    for (const { name } of tasks) this.wake(name);
+    const { broker, taskNames } = this.context;
+    for (const name of taskNames()) this.wake(name);
     for (const name of await broker.taskNames()) this.wake(name);
   }
 
   #drain(store: TaskStore): Pump {
-    let written: Page | undefined;
+    let delivered: string | undefined;
     return new Pump(async () => {
-      const page = await nextPage(store, this.context.workerId, written);
-      if (typeof page === 'number') return page;
-      await this.backend.store(page);
-      written = page;
+      const {
+        stamp,
+        messages = [],
+        waitMs,
+      } = await store.run(outboxPage, { worker: this.context.workerId, delivered });
+      if (!stamp) return waitMs ?? Infinity;
+      await this.backend.store({ stamp, outcomes: messages });
+      delivered = stamp;
       return 0;
     }, this.context.onError);
   }

@@ -1,9 +1,12 @@
 import { ConnectError, RedisFullError } from '../batch/errors.js';
 import type { Address } from '../broker/address.js';
-import type { BrokerSettings } from '../broker/broker.js';
 import type { Client } from '../broker/client.js';
 import { Connection } from '../broker/connection.js';
-import { checkServers } from '../broker/server-check.js';
+import { CELERY_NEEDS, checkServers } from '../broker/server-check.js';
+import type { BrokerSettings } from '../store/broker.js';
+import { decode, encode, type Fields, type Script, type Values } from '../store/contract.js';
+import { locate, sourceOf } from '../store/source.js';
+import { tryWriting } from './scripts.js';
 
 /** A link to Celery's broker or backend. Its errors say which, since the usual advice is about Sheaf's own Redis. */
 export class CeleryServer {
@@ -15,7 +18,8 @@ export class CeleryServer {
     { sendTimeoutMs, logger }: BrokerSettings,
   ) {
     // What Celery's servers may evict is the business of those who run them.
-    const check = (client: Client): Promise<void> => checkServers(client, address.label, true, logger);
+    const check = (client: Client): Promise<void> =>
+      checkServers(client, address.label, true, logger, CELERY_NEEDS[option]);
     this.#connection = new Connection(address, { timeoutMs: sendTimeoutMs, check });
   }
 
@@ -24,17 +28,25 @@ export class CeleryServer {
     return this.#explain(this.#connection.connect());
   }
 
-  /** Runs a script that is safe to run twice. Text in its reply comes as bytes. */
-  run<Reply>(lua: string, keys: readonly string[], args: readonly (string | number)[]): Promise<Reply> {
-    const evaluate = (client: Client): Promise<unknown> =>
-      client.callBuffer('eval', [lua, keys.length, ...keys, ...args]);
-    return this.#explain(this.#connection.request(evaluate)) as Promise<Reply>;
+  /** Runs a script that is safe to run twice. Text in the lists of its reply comes as bytes. */
+  async run<Args extends Fields, Reply extends Fields, Keys extends Fields>(
+    script: Script<Args, Reply, Keys>,
+    keys: Values<Keys>,
+    args: Values<Args>,
+  ): Promise<Values<Reply>> {
+    const names = encode(script.keys ?? {}, keys, []);
+    const words = encode(script.args, args, [sourceOf(script), names.length, ...names]);
+    const replying = this.#connection.request((client) => client.callBuffer('eval', words));
+    const reply = await this.#explain(replying).catch((error) => Promise.reject(locate(error, script)));
+    return decode(script.reply, reply);
   }
 
-  /** Whether it has reached `maxmemory`. */
-  isFull(): Promise<boolean> {
-    // A full Redis refuses a script with this first line, whatever the script does.
-    return this.run('#!lua\nreturn 0', [], []).then(
+  /**
+   * Whether it has reached `maxmemory`.
+   * @param absent A key that does not exist, and that the app's user may write.
+   */
+  isFull(absent: string): Promise<boolean> {
+    return this.run(tryWriting, { absent }, {}).then(
       () => false,
       (error) => error instanceof RedisFullError,
     );

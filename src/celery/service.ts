@@ -1,9 +1,9 @@
 import type { Definition } from '../batch/definition.js';
-import type { Service, ServiceContext } from '../worker/service.js';
+import type { Service, ServiceContext } from '../worker/worker.js';
 import { Backend } from './backend.js';
+import { Permits } from './hand-over.js';
 import { Intake } from './intake.js';
 import type { CelerySettings } from './options.js';
-import { Permits } from './permits.js';
 import { CeleryQueue } from './queue.js';
 import { Relay } from './relay.js';
 import { CeleryServer } from './server.js';
@@ -35,6 +35,10 @@ export class CeleryService implements Service {
     await this.#broker.connect();
     await this.#relay?.start();
     this.#intakes = this.settings.queues.map((name) => this.#startIntake(name));
+  }
+
+  async refresh(): Promise<void> {
+    await this.#relay?.listen();
   }
 
   async stop(): Promise<void> {

@@ -1,3 +1,5 @@
+// How a command ends: exit codes, failures and signals.
+import { constants } from 'node:os';
 import { oneLine } from './text.js';
 
 /** What the command's exit code means. */
@@ -9,7 +11,7 @@ export const EXIT = {
   badInput: 2,
   /** Redis is away, unfit or full. */
   redis: 3,
-  /** The request has not ended yet. */
+  /** There is no result: the request has not ended yet, or its result has expired. */
   pending: 4,
 } as const;
 
@@ -25,7 +27,7 @@ export class CommandError extends Error {
   }
 }
 
-// By name, since the user's app may come from another copy of the library.
+// Errors are matched by name, since the user's app may come from another copy of the library.
 const EXIT_BY_ERROR = new Map<string, number>([
   ['OptionError', EXIT.badInput],
   ['EncodeError', EXIT.badInput],
@@ -35,6 +37,7 @@ const EXIT_BY_ERROR = new Map<string, number>([
   ['RedisFullError', EXIT.redis],
   ['FormatError', EXIT.redis],
   ['TimeoutError', EXIT.pending],
+  ['ResultExpiredError', EXIT.pending],
 ]);
 
 /** The message of anything that was thrown. */
@@ -54,7 +57,7 @@ export function reportFailure(error: unknown): number {
   return exitCodeOf(error);
 }
 
-/** Exits once the output is written. The user's module may hold a pool or a timer, so the process cannot just run dry. */
+/** Exits once the output is written. A pool or a timer in the user's module would otherwise keep the process alive. */
 export async function exit(): Promise<never> {
   await Promise.all([process.stdout, process.stderr].map((stream) => new Promise((done) => stream.write('', done))));
   process.exit();
@@ -66,5 +69,45 @@ export function tolerateClosedPipes(): void {
     stream.on('error', (error: NodeJS.ErrnoException) => {
       if (error.code !== 'EPIPE') throw error;
     });
+  }
+}
+
+/** The exit code that shells give to a process that a signal ended: 130 for SIGINT, and 143 for SIGTERM. */
+export function exitCodeOfSignal(signal: NodeJS.Signals): number {
+  return 128 + constants.signals[signal];
+}
+
+// npx and `npm run` pass on a Ctrl-C that the terminal has already sent here, so one press arrives twice.
+const SAME_PRESS_MS = 250;
+
+/** Resolves at the first SIGINT or SIGTERM. A second one ends the process at once. */
+export function stopSignal(): Promise<NodeJS.Signals> {
+  return new Promise((resolve) => {
+    let firstAtMs: number | undefined;
+    const onSignal = (signal: NodeJS.Signals): void => {
+      firstAtMs ??= performance.now();
+      if (performance.now() - firstAtMs > SAME_PRESS_MS) process.exit(exitCodeOfSignal(signal));
+      resolve(signal);
+    };
+    process.on('SIGINT', onSignal).on('SIGTERM', onSignal);
+  });
+}
+
+/**
+ * Runs a change that takes Redis many steps, such as a purge. SIGINT or SIGTERM ends the process at once, which is safe
+ * because each step is atomic. It must not close the app first: `app.close()` would wait for the remaining steps.
+ * @param whatIsLeft Tells the user the state of things after an interruption.
+ */
+export async function interruptible<T>(change: () => Promise<T>, whatIsLeft: string): Promise<T> {
+  const onSignal = (signal: NodeJS.Signals): void => {
+    const message = `stopped part-way by ${signal}. ${whatIsLeft}`;
+    process.exit(reportFailure(new CommandError(message, exitCodeOfSignal(signal))));
+  };
+  // This goes before any listener of the user's module, which might close the app or exit with 0.
+  process.prependListener('SIGINT', onSignal).prependListener('SIGTERM', onSignal);
+  try {
+    return await change();
+  } finally {
+    process.off('SIGINT', onSignal).off('SIGTERM', onSignal);
   }
 }

@@ -1,6 +1,6 @@
-import { type App, type DefinedTask, suggest, type TaskClient } from '../index.js';
+import type { App, DefinedTask, TaskClient } from '../index.js';
+import type { GlobalFlags, SendingFlags } from './command.js';
 import { CommandError } from './exit.js';
-import type { GlobalFlags, SendingFlags } from './flags.js';
 import { withApp } from './open-app.js';
 import { note } from './output.js';
 import { shorten, span } from './text.js';
@@ -10,7 +10,7 @@ const NOTICEABLE_WAIT_SECONDS = 5;
 /** Gives a task that the app defines or Redis knows. */
 export async function findTask(app: App, name: string): Promise<TaskClient> {
   const known = await app.taskNames();
-  if (!known.includes(name)) throw new CommandError(noSuchTask(app, name, known));
+  if (!known.includes(name)) throw new CommandError(await noSuchTask(app, name, known));
   return app.taskNamed(name);
 }
 
@@ -21,12 +21,12 @@ export function withTask(flags: GlobalFlags, name: string, use: (task: TaskClien
 
 /**
  * Gives the task to send requests to. Redis may not know it yet, since requests can come before the first worker.
- * But a name that looks misspelt, or that the user's own app lacks, would strand them.
+ * A name that looks misspelt, or that the user's own app lacks, needs --new-task: probably no worker would serve it.
  */
 export async function findRecipient(app: App, name: string, flags: SendingFlags): Promise<TaskClient> {
   const known = await app.taskNames();
-  if (!known.includes(name) && !flags.newTask && (flags.app !== undefined || suggest(name, known))) {
-    throw new CommandError(`${noSuchTask(app, name, known)} If the name is right, add --new-task.`);
+  if (!known.includes(name) && !flags.newTask && (flags.app !== undefined || (await didYouMean(name, known)))) {
+    throw new CommandError(`${await noSuchTask(app, name, known)} If the name is right, add --new-task.`);
   }
   return app.taskNamed(name);
 }
@@ -46,17 +46,22 @@ export async function noteIfBuffered(task: TaskClient): Promise<void> {
   note(`task "${task.name}" flushes its buffer in ${span(flushIn)}. "sheaf flush" does so at once.`);
 }
 
-/** Refuses to wait for a task that stores no results. It is for use before anything is sent. */
+/** Refuses to wait for a task that stores no results. Call it before anything is sent. */
 export async function requireResults(task: TaskClient): Promise<void> {
   const { rule } = 'rule' in task ? (task as DefinedTask) : await task.status();
   if (rule?.ignoreResult)
     throw new CommandError(`task "${task.name}" has ignoreResult, so there is no result to wait for.`);
 }
 
-function noSuchTask(app: App, name: string, known: string[]): string {
+async function noSuchTask(app: App, name: string, known: string[]): Promise<string> {
   const others =
     known.length > 0
       ? `The tasks are: ${shorten(known.join(', '), 300)}.`
       : `Redis at ${app.brokerLabel} has no tasks under this prefix.`;
-  return `no task is named "${name}". ${suggest(name, known) ?? others}`;
+  return `no task is named "${name}". ${(await didYouMean(name, known)) ?? others}`;
+}
+
+async function didYouMean(name: string, known: string[]): Promise<string | undefined> {
+  const { suggest } = await import('../index.js');
+  return suggest(name, known);
 }

@@ -1,7 +1,10 @@
+// What a command prints, and what it asks.
+import { createRequire } from 'node:module';
+import { createInterface } from 'node:readline';
 import { styleText } from 'node:util';
-import Table from 'cli-table3';
-import { toJson } from './json.js';
-import { oneLine, printable } from './text.js';
+import type { AskingFlags } from './command.js';
+import { CommandError, EXIT } from './exit.js';
+import { oneLine, printable, toJson } from './text.js';
 
 /** A column of a table. */
 export interface Column<Row> {
@@ -9,6 +12,8 @@ export interface Column<Row> {
   cell(row: Row): string;
   isNumber?: boolean;
 }
+
+const require = createRequire(import.meta.url);
 
 const BORDERS = ['top', 'top-mid', 'top-left', 'top-right', 'bottom', 'bottom-mid', 'bottom-left', 'bottom-right'];
 const RULES = ['left', 'left-mid', 'mid', 'mid-mid', 'right', 'right-mid'];
@@ -21,6 +26,8 @@ export function paint(style: Parameters<typeof styleText>[0], text: string): str
 
 /** Lays out rows under their titles. Every cell is made safe to print. */
 export function table<Row>(columns: Column<Row>[], rows: readonly Row[]): string {
+  // Loaded on first use, since most commands print no table.
+  const Table = require('cli-table3') as typeof import('cli-table3');
   const layout = new Table({
     head: columns.map(({ title }) => paint('bold', title)),
     colAligns: columns.map(({ isNumber }) => (isNumber ? 'right' : 'left')),
@@ -42,7 +49,25 @@ export function answer(flags: { json?: boolean }, data: unknown, sentence: strin
   print(flags.json ? toJson(data) : printable(sentence));
 }
 
-/** Tells the person something on standard error, where a script that reads the answer does not meet it. */
+/** Prints a remark on standard error, so that it stays out of the answer that a script reads. */
 export function note(message: string): void {
   process.stderr.write(`sheaf: ${oneLine(message)}\n`);
+}
+
+/**
+ * Goes on only with --yes, or with a yes from the person at the terminal.
+ * @param action What is about to happen, such as `delete 3 dead letters`.
+ */
+export async function confirm(flags: AskingFlags, action: string): Promise<void> {
+  if (flags.yes) return;
+  if (!process.stdin.isTTY) throw new CommandError(`this would ${action}. Add --yes to go on.`);
+  const terminal = createInterface({ input: process.stdin, output: process.stderr });
+  // Ctrl-C and Ctrl-D close the prompt with no answer.
+  const reply = await new Promise<string | undefined>((resolve) => {
+    terminal.question(`This will ${printable(action)}. Go on? [y/N] `, resolve);
+    terminal.on('close', () => resolve(undefined));
+  });
+  terminal.close();
+  if (reply === undefined) process.stderr.write('\n');
+  if (!/^\s*y(es)?\s*$/i.test(reply ?? '')) throw new CommandError('nothing was changed.', EXIT.failed);
 }

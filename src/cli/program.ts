@@ -1,9 +1,14 @@
+// Every run loads all the files in commands/, even `sheaf --help`. So they import the library, and any other large
+// module, only inside the action that needs it.
 import { createRequire } from 'node:module';
 import { Command } from 'commander';
-import { declareImports } from './syntax/imports.js';
-import { declareOperations } from './syntax/operations.js';
-import { declareRequests } from './syntax/requests.js';
-import { declareServices } from './syntax/services.js';
+import { declareDashboard } from './commands/dashboard.js';
+import { declareDead } from './commands/dead.js';
+import { declareEnqueue } from './commands/enqueue.js';
+import { declareRequests } from './commands/requests.js';
+import { declareSchedules, declareStatus } from './commands/status.js';
+import { declareSteering } from './commands/steer.js';
+import { declareWorker } from './commands/worker.js';
 import { oneLine } from './text.js';
 
 const { version } = createRequire(import.meta.url)('../../package.json') as { version: string };
@@ -15,9 +20,9 @@ Examples:
   sheaf enqueue send-email people.csv --dry-run
 
 Exit codes:
-  0 done, 1 the work failed, 2 bad input, 3 Redis is away or unfit, 4 the work has not ended yet`;
+  0 done, 1 the work failed, 2 bad input, 3 Redis is away or unfit, 4 no result yet, or it expired`;
 
-/** Declares the `sheaf` command. Nothing runs until it parses a line, and a line that is wrong throws. */
+/** Declares the `sheaf` command. Nothing runs until it parses a command line. A wrong command line throws. */
 export function createProgram(): Command {
   const program = new Command('sheaf')
     .description('Run and steer Sheaf, a batching task queue on Redis.')
@@ -29,9 +34,13 @@ export function createProgram(): Command {
     .configureOutput({ outputError: (text, write) => write(`sheaf: ${oneLine(text.replace(/^error: /, ''))}\n`) })
     .addHelpText('after', EPILOGUE)
     .exitOverride();
-  declareServices(program);
+  declareWorker(program);
+  declareDashboard(program);
   declareRequests(program);
-  declareImports(program);
-  declareOperations(program);
+  declareEnqueue(program);
+  declareStatus(program);
+  declareSteering(program);
+  declareDead(program);
+  declareSchedules(program);
   return program;
 }

@@ -1,11 +1,12 @@
+import { randomBytes } from 'node:crypto';
 import { type Check, checkOptions, flag, label, record } from '../batch/check.js';
 import { checkSize, encodeValue, MAX_ENCODED_BYTES } from '../batch/codec.js';
 import type { Definition } from '../batch/definition.js';
-import { type Extras, formatLine } from '../batch/envelope.js';
+import { type Extras, formatLine, IGNORES_RESULT, KEEPS_RESULT, OWN_ID } from '../batch/envelope.js';
 import { aboutTask, OptionError } from '../batch/errors.js';
 import { duration, type Instant, instant, isSeconds, type Seconds } from '../batch/time.js';
-import type { Outgoing } from '../broker/scripts/enqueue.js';
-import { IdSource } from './ids.js';
+import { BLOCK_LENGTH } from '../store/format.js';
+import type { Outgoing } from '../store/runs.js';
 
 /** The options of one request. */
 export interface CallOptions {
@@ -86,7 +87,8 @@ export class CallEncoder {
 
   #plain(args: string, trace: Extras['trace']): Prepared {
     const id = this.#ids.next();
-    return { id, line: formatLine(id, args, trace && { trace }) };
+    const { block, slot } = this.#ids;
+    return { id, block, slot, flags: '', line: formatLine(id, '', args, trace && { trace }) };
   }
 
   #withOptions(args: string, options: unknown, trace: Extras['trace']): Prepared {
@@ -102,9 +104,9 @@ export class CallEncoder {
     } = checkOptions(where, options, this.#checks, HINTS);
     if (countdown !== undefined && eta !== undefined)
       throw new OptionError(`${where}: give countdown or eta, not both.`);
+    let flags = ownId === undefined ? '' : OWN_ID;
+    if (ignoreResult !== undefined) flags += ignoreResult ? IGNORES_RESULT : KEEPS_RESULT;
     const extras: Extras = {};
-    if (ownId !== undefined) extras.unique = true;
-    if (ignoreResult !== undefined) extras.ignoreResult = ignoreResult;
     if (kwargs) extras.kwargs = encodeValue(kwargs, `${where}: kwargs`);
     if (headers) extras.headers = encodeValue(headers, `${where}: headers`);
     if (countdown || eta !== undefined) extras.sentAtMs = Date.now();
@@ -113,7 +115,38 @@ export class CallEncoder {
     else if (expires) extras.expiresAfterMs = expires.afterMs - (countdown ?? 0);
     if (trace) extras.trace = trace;
     const id = ownId ?? this.#ids.next();
-    const line = formatLine(id, args, Object.keys(extras).length > 0 ? extras : undefined);
-    return { id, line, unique: extras.unique, delayMs: countdown || undefined, dueAtMs: eta, ignoreResult };
+    const line = formatLine(id, flags, args, Object.keys(extras).length > 0 ? extras : undefined);
+    const { block, slot } = ownId === undefined ? this.#ids : ({} as Partial<IdSource>);
+    return { id, block, slot, flags, line, delayMs: countdown || undefined, dueAtMs: eta, ignoreResult };
+  }
+}
+
+// Ids are made in blocks that start alike, so Redis keeps track of a block in one field, and its results in one hash. A
+// block is short, in count and in time, which keeps that hash compact and lets it expire with its results.
+const BLOCK_COUNT = 100;
+const BLOCK_MS = 1_000;
+const SLOTS = Array.from({ length: BLOCK_COUNT }, (_, slot) => `.${slot.toString(16).padStart(2, '0')}`);
+const GENERATED_ID = new RegExp(`^[0-9a-f]{${BLOCK_LENGTH}}\\.[0-9a-f]{2}$`);
+
+/** Whether an id has the form of those that Sheaf makes. */
+export function looksGenerated(id: string): boolean {
+  return GENERATED_ID.test(id);
+}
+
+/** Makes the ids of one task's requests. */
+class IdSource {
+  /** The parts of the last id. */
+  block = '';
+  slot = BLOCK_COUNT - 1;
+  #startedAtMs = 0;
+
+  next(): string {
+    const nowMs = Date.now();
+    if (++this.slot === BLOCK_COUNT || nowMs - this.#startedAtMs > BLOCK_MS) {
+      this.block = randomBytes(BLOCK_LENGTH / 2).toString('hex');
+      this.slot = 0;
+      this.#startedAtMs = nowMs;
+    }
+    return this.block + SLOTS[this.slot];
   }
 }

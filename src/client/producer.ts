@@ -1,28 +1,58 @@
 import { randomBytes } from 'node:crypto';
 import { aboutTask, ClosedError, ConnectError, QueueFullError } from '../batch/errors.js';
-import type { Broker } from '../broker/broker.js';
 import { type Deadline, FOREVER } from '../broker/deadlines.js';
 import { NoReplyError } from '../broker/faults.js';
-import { type CallName, enqueue, type Outgoing, RECEIPT_TTL_MS, type Receipt } from '../broker/scripts/enqueue.js';
-import type { TaskStore } from '../broker/store.js';
+import type { Broker } from '../store/broker.js';
+import type { Values } from '../store/contract.js';
+import { RECEIPT_MS } from '../store/format.js';
+import { type Outgoing, type Run, toRuns } from '../store/runs.js';
+import { enqueue } from '../store/scripts.js';
+import type { TaskStore } from '../store/task-store.js';
 import { SendError } from './send-error.js';
-import type { Sent } from './transport.js';
 
-/** The requests of one caller. */
-interface Parcel {
+/** What became of some requests that were sent together. */
+export interface Sent {
+  /** How many requests, from the first, were dealt with. The rest met `maxWaiting`. */
+  readonly handled: number;
+  /** The positions of those whose id was already taken. */
+  readonly duplicates: readonly number[];
+}
+
+/** The requests of one `send()`, until Redis has answered. */
+interface Pending {
   readonly requests: readonly Outgoing[];
   readonly length: number;
   readonly maxWaiting: number | undefined;
   readonly deadline: Deadline;
+  /** When they were sent before, if they were, on the `performance` clock. */
+  readonly sentAtMs: number | undefined;
   resolve(sent: Sent): void;
   reject(error: unknown): void;
 }
 
-/** Where to ask Redis about a parcel that it may have. */
-interface Doubt {
-  readonly name: CallName;
+/** The arguments of one call of the enqueue script. */
+class EnqueueCall {
+  constructor(
+    readonly caller: string,
+    readonly number: number,
+    readonly runs: readonly Run[] = [],
+    readonly maxWaiting?: number,
+    public sentAtMs?: number,
+  ) {}
+
+  /** It is read as each copy goes out. */
+  get sentAgoMs(): number | undefined {
+    if (this.sentAtMs !== undefined) return Math.ceil(performance.now() - this.sentAtMs);
+    this.sentAtMs = performance.now();
+    return undefined;
+  }
+}
+
+/** A call that Redis may have stored, and where one caller's requests begin in it. */
+interface Unanswered {
+  readonly call: EnqueueCall;
   readonly offset: number;
-  readonly sentAtMs: number;
+  readonly startedAtMs: number;
 }
 
 /** The most requests in one call to Redis. */
@@ -35,15 +65,15 @@ const DEADLINE_SPREAD_MS = 100;
 
 // What may wait for an absent Redis. A caller costs about a kilobyte beside its text.
 const MAX_BACKLOG_LENGTH = 64_000_000;
-const PARCEL_OVERHEAD = 1_000;
+const SEND_OVERHEAD = 1_000;
 // A Redis that is connected, but has taken no call for this long, counts as absent.
 const STALL_MS = 1_000;
 
 /** Sends one task's requests. Those of one tick share a call, and one call is in flight, so a resend adds nothing. */
 export class Producer {
-  #id = newProducerId();
+  #id = newCallerId();
   #lastNumber = 0;
-  #parcels: Parcel[] = [];
+  #queue: Pending[] = [];
   #backlogLength = 0;
   #stallsAt = FOREVER;
   #sending: Promise<void> | undefined;
@@ -54,26 +84,28 @@ export class Producer {
     private readonly store: TaskStore,
   ) {}
 
-  send(requests: readonly Outgoing[], maxWaiting: number | undefined): Promise<Sent> {
+  send(requests: readonly Outgoing[], maxWaiting: number | undefined, sentAtMs?: number): Promise<Sent> {
     const { connection, settings } = this.broker;
     return new Promise((resolve, reject) => {
       if (this.#isClosed) throw new ClosedError('the app is closed. Make a new App to use Redis again.');
-      const length = requests.reduce((sum, { line }) => sum + line.length, PARCEL_OVERHEAD);
+      const length = requests.reduce((sum, { line }) => sum + line.length, SEND_OVERHEAD);
       const deadline = connection.deadlines.in(settings.sendTimeoutMs);
-      const parcel = { requests, length, maxWaiting, deadline, resolve, reject };
+      const pending = { requests, length, maxWaiting, deadline, sentAtMs, resolve, reject };
       if (
         this.#backlogLength > MAX_BACKLOG_LENGTH &&
         (connection.isAway || connection.deadlines.hasPassed(this.#stallsAt))
       ) {
-        throw this.#sendError(parcel, `too many calls are waiting for Redis at ${connection.address.label}.`);
+        throw this.#sendError(pending, `too many calls are waiting for Redis at ${connection.address.label}.`);
       }
-      this.#parcels.push(parcel);
+      this.#queue.push(pending);
       this.#backlogLength += length;
       this.#sending ??= this.#sendAll();
     });
   }
 
-  /** Resolves once every call so far has succeeded or failed. It refuses new ones, which could keep that off for ever. */
+  /**
+   * Resolves once every call so far has succeeded or failed. It refuses new ones, which could keep that off for ever.
+   */
   async drain(): Promise<void> {
     this.#isClosed = true;
     await this.#sending;
@@ -82,11 +114,11 @@ export class Producer {
   async #sendAll(): Promise<void> {
     // Callers that are woken by one reply call again a few microtasks apart.
     await new Promise(process.nextTick);
-    while (this.#parcels.length > 0) {
-      const parcels = this.#parcels;
-      this.#parcels = [];
-      for (let start = 0; start < parcels.length; ) {
-        const call = parcels.slice(start, start + callSize(parcels, start));
+    while (this.#queue.length > 0) {
+      const sends = this.#queue;
+      this.#queue = [];
+      for (let start = 0; start < sends.length; ) {
+        const call = sends.slice(start, start + callSize(sends, start));
         start += call.length;
         await this.#call(call);
       }
@@ -95,61 +127,62 @@ export class Producer {
     this.#sending = undefined;
   }
 
-  async #call(parcels: readonly Parcel[]): Promise<void> {
-    const { maxWaiting, deadline } = parcels.at(-1) as Parcel;
-    const name = { producer: this.#id, number: ++this.#lastNumber };
-    const requests =
-      parcels.length === 1 ? (parcels[0] as Parcel).requests : parcels.flatMap((parcel) => parcel.requests);
-    const sentAtMs = Date.now();
+  async #call(sends: readonly Pending[]): Promise<void> {
+    const { maxWaiting, deadline, sentAtMs } = sends.at(-1) as Pending;
+    const requests = sends.length === 1 ? (sends[0] as Pending).requests : sends.flatMap((pending) => pending.requests);
+    const call = new EnqueueCall(this.#id, ++this.#lastNumber, toRuns(requests), maxWaiting, sentAtMs);
+    const startedAtMs = Date.now();
     if (this.#stallsAt === FOREVER) this.#stallsAt = this.broker.connection.deadlines.in(STALL_MS);
-    let answer: (parcel: Parcel, offset: number) => void;
+    let answer: (pending: Pending, offset: number) => void;
     try {
-      const receipt = await enqueue(this.store, name, requests, maxWaiting, deadline);
+      const receipt = await this.store.run(enqueue, call, { deadline, replicated: true });
       this.#stallsAt = FOREVER;
-      if (receipt.isFirst) await this.broker.listTask(this.store.name);
-      answer = (parcel, offset) => parcel.resolve(shareOf(receipt, offset, parcel));
+      if (receipt.isFirstCall) await this.broker.listTask(this.store.name);
+      answer = (pending, offset) => pending.resolve(partOf(receipt, offset, pending));
     } catch (error) {
-      const isInDoubt = error instanceof NoReplyError && error.mayHaveRun;
+      const mayBeStored = error instanceof NoReplyError && error.mayHaveRun;
       // Redis remembers only a producer's last call, and this one may yet be asked about.
-      if (isInDoubt) this.#id = newProducerId();
-      answer = (parcel, offset) => {
-        const doubt = isInDoubt ? { name, offset, sentAtMs } : undefined;
-        parcel.reject(
-          error instanceof NoReplyError ? this.#sendError(parcel, error.message, doubt) : copyOf(error as Error),
+      if (mayBeStored) this.#id = newCallerId();
+      answer = (pending, offset) => {
+        const unanswered = mayBeStored ? { call, offset, startedAtMs } : undefined;
+        pending.reject(
+          error instanceof NoReplyError ? this.#sendError(pending, error.message, unanswered) : copyOf(error as Error),
         );
       };
     }
     let offset = 0;
-    for (const parcel of parcels) {
-      answer(parcel, offset);
-      offset += parcel.requests.length;
-      this.#backlogLength -= parcel.length;
+    for (const pending of sends) {
+      answer(pending, offset);
+      offset += pending.requests.length;
+      this.#backlogLength -= pending.length;
     }
   }
 
-  #sendError(parcel: Parcel, reason: string, doubt?: Doubt): SendError {
+  #sendError(pending: Pending, reason: string, unanswered?: Unanswered): SendError {
     const where = aboutTask(this.store.name);
-    let unsent = parcel.requests;
+    const sentAtMs = unanswered ? unanswered.call.sentAtMs : pending.sentAtMs;
+    let unsent = pending.requests;
     const resend = async (): Promise<void> => {
-      if (doubt) {
-        unsent = unsent.slice(await this.#countStored(parcel, doubt));
-        doubt = undefined;
+      if (unanswered) {
+        unsent = unsent.slice(await this.#countStored(pending, unanswered));
+        unanswered = undefined;
       }
-      if (unsent.length > 0) unsent = unsent.slice((await this.send(unsent, parcel.maxWaiting)).handled);
+      if (unsent.length > 0) unsent = unsent.slice((await this.send(unsent, pending.maxWaiting, sentAtMs)).handled);
       if (unsent.length > 0) throw queueFull(where);
     };
-    const fate = doubt ? 'may have been stored; error.resend() sends it safely' : 'was not stored';
-    const ids = parcel.requests.map(({ id }) => id);
-    return new SendError(`${where}: ${reason} The request ${fate}.`, doubt !== undefined, ids, resend);
+    const fate = unanswered ? 'may have been stored; error.resend() sends it safely' : 'was not stored';
+    const ids = pending.requests.map(({ id }) => id);
+    return new SendError(`${where}: ${reason} The request ${fate}.`, unanswered !== undefined, ids, resend);
   }
 
-  /** Finds out how much of a parcel Redis has, and sees to it that a late copy of its call adds no more. */
-  async #countStored(parcel: Parcel, doubt: Doubt): Promise<number> {
-    const receipt = await enqueue(this.store, doubt.name, [], undefined).catch((error) => {
-      throw error instanceof NoReplyError ? this.#sendError(parcel, error.message, doubt) : error;
+  /** Finds out how much of a send Redis has, and sees to it that a late copy of its call adds no more. */
+  async #countStored(pending: Pending, unanswered: Unanswered): Promise<number> {
+    const empty = new EnqueueCall(unanswered.call.caller, unanswered.call.number);
+    const receipt = await this.store.run(enqueue, empty, { replicated: true }).catch((error) => {
+      throw error instanceof NoReplyError ? this.#sendError(pending, error.message, unanswered) : error;
     });
-    const { handled } = shareOf(receipt, doubt.offset, parcel);
-    if (handled > 0 || Date.now() - doubt.sentAtMs < RECEIPT_TTL_MS) return handled;
+    const { handled } = partOf(receipt, unanswered.offset, pending);
+    if (handled > 0 || Date.now() - unanswered.startedAtMs < RECEIPT_MS) return handled;
     throw new ConnectError(
       `${aboutTask(this.store.name)}: it is too late to resend. Redis no longer knows if it has the request.`,
     );
@@ -163,21 +196,26 @@ export function queueFull(where: string): QueueFullError {
   );
 }
 
-/** How many of the parcels from `start` on go in one call. */
-function callSize(parcels: readonly Parcel[], start: number): number {
-  const latestMs = (parcels[start] as Parcel).deadline.atMs + DEADLINE_SPREAD_MS;
+/** How many of the sends from `start` on go in one call. */
+function callSize(sends: readonly Pending[], start: number): number {
+  const { deadline, sentAtMs } = sends[start] as Pending;
+  const latestMs = deadline.atMs + DEADLINE_SPREAD_MS;
   let end = start;
   for (let count = 0, length = 0; count < CALL_COUNT && length < CALL_LENGTH; end++) {
-    const parcel = parcels[end];
-    if (!parcel || parcel.deadline.atMs > latestMs) break;
-    count += parcel.requests.length;
-    length += parcel.length - PARCEL_OVERHEAD;
+    const pending = sends[end];
+    if (!pending || pending.deadline.atMs > latestMs || pending.sentAtMs !== sentAtMs) break;
+    count += pending.requests.length;
+    length += pending.length - SEND_OVERHEAD;
   }
   return end - start;
 }
 
-/** The part of a receipt that concerns one parcel. */
-function shareOf({ handled, duplicates }: Receipt, offset: number, { requests }: Parcel): Sent {
+/** The part of a receipt that concerns one send. */
+function partOf(
+  { handled, duplicates = [] }: Values<typeof enqueue.reply>,
+  offset: number,
+  { requests }: Pending,
+): Sent {
   return {
     handled: Math.max(0, Math.min(handled - offset, requests.length)),
     duplicates: duplicates.filter((at) => at >= offset && at < offset + requests.length).map((at) => at - offset),
@@ -189,6 +227,7 @@ function copyOf(error: Error): Error {
   return new (error.constructor as ErrorConstructor)(error.message, { cause: error.cause });
 }
 
-function newProducerId(): string {
+/** Names a caller whose calls Redis is to tell from their copies. */
+export function newCallerId(): string {
   return randomBytes(9).toString('base64url');
 }

@@ -1,19 +1,28 @@
-import { ClosedError } from '../batch/errors.js';
-import type { Broker } from '../broker/broker.js';
+import { aboutTask, ClosedError, ResultExpiredError } from '../batch/errors.js';
 import { NoReplyError } from '../broker/faults.js';
-import { isFinal, parseResult, resultGroup } from '../broker/result-record.js';
-import { readResults } from '../broker/scripts/read-results.js';
-import type { TaskStore } from '../broker/store.js';
+import type { Broker } from '../store/broker.js';
+import { KEYS } from '../store/format.js';
+import { findResults, isFinal, type Result, resultGroup } from '../store/results.js';
+import type { TaskStore } from '../store/task-store.js';
 import type { Watcher } from './transport.js';
 
+/** The calls that wait for one id. */
+interface Wait {
+  watchers: Watcher[];
+  /** Redis's era when it was last seen to hold the request. */
+  heldIn?: number;
+  unsureUntilMs?: number;
+}
+
 const POLL_MS = 3_000;
+const NEW_ERA_MS = 5_000;
 // A poll reads every awaited result, so a very large wait is polled less often.
 const IDS_PER_POLL = 20_000;
 
 /** Follows the results of one task for any number of waiting calls, over the app's two connections. */
 export class ResultWatch {
-  /** Watchers by id, under the group that a notification names. */
-  readonly #groups = new Map<string, Map<string, Watcher[]>>();
+  /** By id, under the group that a notification names. */
+  readonly #groups = new Map<string, Map<string, Wait>>();
   /** Ids whose results may have changed. */
   readonly #stale = new Set<string>();
   #isReading = false;
@@ -28,19 +37,15 @@ export class ResultWatch {
   watch(ids: readonly string[], watcher: Watcher): () => void {
     for (const id of ids) {
       const name = resultGroup(id);
-      const group = this.#groups.get(name) ?? new Map<string, Watcher[]>();
+      const group = this.#groups.get(name) ?? new Map<string, Wait>();
       this.#groups.set(name, group);
-      if (!group.get(id)?.push(watcher)) group.set(id, [watcher]);
+      if (!group.get(id)?.watchers.push(watcher)) group.set(id, { watchers: [watcher] });
       this.#stale.add(id);
     }
     this.#poller ??= this.#listen();
     void this.#read();
     return () => {
-      for (const id of ids)
-        this.#keep(
-          id,
-          this.#watchersOf(id).filter((other) => other !== watcher),
-        );
+      for (const id of ids) this.#remove(id, (other) => other === watcher);
     };
   }
 
@@ -80,9 +85,8 @@ export class ResultWatch {
       const ids = [...this.#stale];
       this.#stale.clear();
       try {
-        (await readResults(this.store, ids)).forEach((record, index) => {
-          if (record) this.#deliver(ids[index] as string, record);
-        });
+        const { results, era } = await findResults(this.store, ids, false);
+        for (const [index, result] of results.entries()) this.#deliver(ids[index] as string, result, era);
       } catch (error) {
         this.#fail(error);
       }
@@ -90,18 +94,40 @@ export class ResultWatch {
     this.#isReading = false;
   }
 
-  #deliver(id: string, record: string): void {
-    const result = parseResult(record);
-    if (!isFinal(result.state)) return;
-    const watchers = this.#watchersOf(id);
-    this.#keep(id, []);
-    for (const watcher of watchers) watcher.onEnd(id, result);
+  #deliver(id: string, result: Result, era: number | undefined): void {
+    const wait = this.#waitFor(id);
+    if (!wait) return;
+    if (isFinal(result.state)) {
+      for (const watcher of this.#remove(id, () => true)) watcher.onEnd(id, result);
+    } else if (result.stage !== 'unknown') {
+      wait.heldIn = era ?? wait.heldIn;
+    } else if (era !== undefined && this.#isSureOf(wait, era)) {
+      // An own id that was never seen may be yet to be sent.
+      for (const watcher of this.#remove(id, ({ wereAccepted }) => wereAccepted || wait.heldIn !== undefined)) {
+        watcher.onEnd(id, { state: 'EXPIRED', error: this.#expired(id) });
+      }
+    }
+  }
+
+  /** In a new era, a worker may be running a request that Redis has lost, and needs a moment to tell Redis so. */
+  #isSureOf(wait: Wait, era: number): boolean {
+    if ((wait.heldIn ?? era) === era) return true;
+    wait.unsureUntilMs ??= performance.now() + NEW_ERA_MS;
+    return performance.now() > wait.unsureUntilMs;
+  }
+
+  #expired(id: string): ResultExpiredError {
+    return new ResultExpiredError(
+      `${aboutTask(this.store.name)}: Redis holds neither request ${id} nor a result for it. ` +
+        "The result has outlasted the workers' resultExpires, or was forgotten or never stored, or Redis lost the request.",
+    );
   }
 
   #fail(error: unknown): void {
     // An outage ends no wait: the request is safe, and its caller chose its own time-out.
     if (error instanceof NoReplyError) return;
-    const watchers = new Set([...this.#groups.values()].flatMap((group) => [...group.values()].flat()));
+    const waits = [...this.#groups.values()].flatMap((group) => [...group.values()]);
+    const watchers = new Set(waits.flatMap((wait) => wait.watchers));
     this.#groups.clear();
     this.#stopListening();
     for (const watcher of watchers) watcher.onError(error);
@@ -113,18 +139,23 @@ export class ResultWatch {
     this.#poller = undefined;
   }
 
-  #watchersOf(id: string): Watcher[] {
-    return this.#groups.get(resultGroup(id))?.get(id) ?? [];
+  #waitFor(id: string): Wait | undefined {
+    return this.#groups.get(resultGroup(id))?.get(id);
   }
 
-  #keep(id: string, watchers: Watcher[]): void {
+  /** Removes some of an id's watchers, and gives them. */
+  #remove(id: string, isRemoved: (watcher: Watcher) => boolean): Watcher[] {
+    const wait = this.#waitFor(id);
+    if (!wait) return [];
+    const removed = wait.watchers.filter(isRemoved);
+    wait.watchers = wait.watchers.filter((watcher) => !isRemoved(watcher));
     const name = resultGroup(id);
     const group = this.#groups.get(name);
-    if (watchers.length > 0) group?.set(id, watchers);
-    else if (group?.delete(id) && group.size === 0) this.#groups.delete(name);
+    if (wait.watchers.length === 0 && group?.delete(id) && group.size === 0) this.#groups.delete(name);
+    return removed;
   }
 
   get #channel(): string {
-    return `${this.store.base}results`;
+    return this.store.base + KEYS.resultsChannel;
   }
 }

@@ -1,8 +1,8 @@
 import type { Limit } from '../batch/definition.js';
-import type { Rule } from '../broker/rule.js';
-import { inspect, type Snapshot } from '../broker/scripts/inspect.js';
-import type { TaskStore } from '../broker/store.js';
-import { type HistoryPoint, history } from './history.js';
+import type { Trigger } from '../batch/request.js';
+import type { Rule } from '../store/rule.js';
+import { type RawPoint, readHistory, readSnapshot, type Snapshot, type StuckBatch } from '../store/snapshot.js';
+import type { TaskStore } from '../store/task-store.js';
 
 /** A task's counts, in requests. */
 export interface TaskStats {
@@ -40,6 +40,8 @@ export interface WorkerStatus {
   pid: number;
   concurrency: number;
   startedAt: Date;
+  /** Its running batches, if they have held all its slots for a lease or longer. */
+  stuck: StuckBatch[];
 }
 
 /** All that Redis knows of a task. */
@@ -66,13 +68,13 @@ const UNITS: Record<number, string> = { 1000: 's', 60000: 'm', 3600000: 'h' };
 
 /** Reads a task's counts. */
 export async function stats(store: TaskStore): Promise<TaskStats> {
-  return toStats(await inspect(store));
+  return toStats(await readSnapshot(store));
 }
 
 /** Reads a task's counts, rule, workers and recent pace. */
 export async function status(store: TaskStore): Promise<TaskStatus> {
-  const [snapshot, points] = await Promise.all([inspect(store), history(store, 1)]);
-  const { nowMs, flushAtMs, keys, rateLimited } = snapshot;
+  const [snapshot, points] = await Promise.all([readSnapshot(store), history(store, 1)]);
+  const { nowMs, clockOffsetMs, flushAtMs, keys, rateLimited } = snapshot;
   const rule = snapshot.rule ? toFlushRule(snapshot.rule) : null;
   const sum = (count: (point: HistoryPoint) => number): number =>
     points.reduce((total, point) => total + count(point), 0);
@@ -85,7 +87,8 @@ export async function status(store: TaskStore): Promise<TaskStatus> {
     keys,
     rateLimited,
     flushIn: flushAtMs === undefined ? null : Math.max(0, flushAtMs - nowMs) / 1000,
-    throughput: sum((point) => point.succeeded + point.failed) / ((nowMs - Number(points[0]?.at)) / 1000),
+    throughput:
+      sum((point) => point.succeeded + point.failed) / ((nowMs - clockOffsetMs - Number(points[0]?.at)) / 1000),
     meanBatchSize,
     batchFill: meanBatchSize !== null && rule?.flushEvery ? Math.min(1, meanBatchSize / rule.flushEvery) : null,
     workers: snapshot.workers.map(({ startedAtMs, ...worker }) => ({ ...worker, startedAt: new Date(startedAtMs) })),
@@ -108,4 +111,35 @@ export function toFlushRule(rule: Rule): FlushRule {
 function toStats({ waiting, delayed, running, dead, paused, nowMs, oldestReadyAtMs }: Snapshot): TaskStats {
   const oldestWaiting = oldestReadyAtMs === undefined ? null : (nowMs - oldestReadyAtMs) / 1000;
   return { waiting, delayed, running, dead, oldestWaiting, paused };
+}
+
+/** What a task did in ten seconds. */
+export interface HistoryPoint {
+  /** When the ten seconds began. */
+  at: Date;
+  succeeded: number;
+  failed: number;
+  retried: number;
+  revoked: number;
+  /** How many batches ended. */
+  batches: number;
+  /** How many requests those batches held. */
+  batched: number;
+  /** The same batches, by what flushed them. */
+  triggers: Record<Trigger, number>;
+  /** The backlog when a worker last looked, or null if none did. Workers do not record an empty, idle task. */
+  waiting: number | null;
+}
+
+/** Reads the points of the last `minutes`, oldest first. The last is still being counted. */
+export async function history(store: TaskStore, minutes: number): Promise<HistoryPoint[]> {
+  return (await readHistory(store, minutes)).map(toPoint);
+}
+
+function toPoint({ startMs, counts }: RawPoint): HistoryPoint {
+  const { succeeded = 0, failed = 0, retried = 0, revoked = 0, batched = 0, waiting = null } = counts;
+  const { count = 0, interval = 0, bytes = 0, manual = 0 } = counts;
+  const batches = count + interval + bytes + manual;
+  const triggers = { count, interval, bytes, manual };
+  return { at: new Date(startMs), succeeded, failed, retried, revoked, batches, batched, triggers, waiting };
 }

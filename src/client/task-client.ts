@@ -4,18 +4,16 @@ import { aboutTask, OptionError } from '../batch/errors.js';
 import type { Logger } from '../batch/logger.js';
 import { validateArgs } from '../batch/schema.js';
 import { captureTrace } from '../batch/tracing.js';
-import type { Broker } from '../broker/broker.js';
-import { flush, setPaused } from '../broker/scripts/steer.js';
-import type { TaskStore } from '../broker/store.js';
-import { AsyncResult } from './async-result.js';
-import { type Call, CallEncoder, type CallOptions, requestId } from './call.js';
+import type { Broker } from '../store/broker.js';
+import { purge, steer } from '../store/scripts.js';
+import type { TaskStore } from '../store/task-store.js';
+import { type Call, CallEncoder, type CallOptions, looksGenerated, requestId } from './call.js';
 import { DeadLetters } from './dead-letters.js';
-import type { GroupResult } from './group-result.js';
-import { type HistoryPoint, history } from './history.js';
-import { queueFull } from './producer.js';
-import { purge } from './purge.js';
+import type { PendingCalls } from './pending-calls.js';
+import { newCallerId, queueFull } from './producer.js';
+import { AsyncResult, type GroupResult } from './results.js';
 import { sendMany } from './send-many.js';
-import { stats, status, type TaskStats, type TaskStatus } from './status.js';
+import { type HistoryPoint, history, stats, status, type TaskStats, type TaskStatus } from './status.js';
 import type { Transport } from './transport.js';
 import { overriding, type ResultSource } from './wait.js';
 
@@ -26,8 +24,9 @@ export interface TaskContext {
   readonly transport: Transport;
   readonly timezone: string;
   readonly logger: Logger;
-  /** Calls that have requests which the transport has not seen yet. Closing the app waits for them. */
-  readonly longCalls: Set<Promise<unknown>>;
+  readonly pending: PendingCalls;
+  /** Called when the task is given its handler. */
+  onHandler(): void;
 }
 
 const historyMinutes = is<number>(
@@ -52,7 +51,14 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     this.#context = context;
     this.#definition = definition;
     this.#encoder = new CallEncoder(name, definition, context.timezone);
-    this.#source = { where: aboutTask(name), transport: context.transport, ignoreResult: definition?.ignoreResult };
+    this.#source = {
+      taskName: name,
+      where: aboutTask(name),
+      transport: context.transport,
+      pending: context.pending,
+      ignoreResult: definition?.ignoreResult,
+      wereAccepted: true,
+    };
   }
 
   /** Sends a request, and resolves once Redis has it. */
@@ -64,7 +70,7 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
   async applyAsync(args: Args, options?: CallOptions): Promise<AsyncResult<Value>> {
     const request = this.#encoder.encode(args, options, captureTrace());
     const schema = this.#definition?.schema;
-    if (schema) await this.#beforeClose(validateArgs(schema, args, this.#source.where));
+    if (schema) await this.#context.pending.trackOpenEnded(validateArgs(schema, args, this.#source.where));
     const { handled, duplicates } = await this.#context.transport.send([request], this.#definition?.maxWaiting);
     if (handled === 0) throw queueFull(this.#source.where);
     return new AsyncResult(overriding(this.#source, request.ignoreResult), request.id, duplicates.length > 0);
@@ -80,7 +86,7 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     toCall: (value: Item, index: number) => Call<Args>,
   ): Promise<GroupResult<Value>> {
     const sender = { source: this.#source, encoder: this.#encoder, task: this.#definition };
-    return this.#beforeClose(sendMany(sender, values, toCall));
+    return this.#context.pending.trackOpenEnded(sendMany(sender, values, toCall));
   }
 
   /** Makes the checks that sending this request would, and sends nothing. */
@@ -91,67 +97,74 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
 
   /** The handle on a request, from its id. */
   result(id: string): AsyncResult<Value> {
-    return new AsyncResult(this.#source, checkValue(this.#source.where, 'id', id, requestId));
+    checkValue(this.#source.where, 'id', id, requestId);
+    return new AsyncResult({ ...this.#source, wereAccepted: looksGenerated(id) }, id);
   }
 
   /** Counts the task's requests. */
   async stats(): Promise<TaskStats> {
-    return stats(this.#store('stats()'));
+    return this.#operate('stats()', stats);
   }
 
   /** The counts, and also the task's flush rule, its workers and its pace over the last minute. */
   async status(): Promise<TaskStatus> {
-    return status(this.#store('status()'));
+    return this.#operate('status()', status);
   }
 
   /** What the task did in each ten seconds of the last `minutes`, oldest first. An hour is kept. */
   async history(minutes = 60): Promise<HistoryPoint[]> {
-    return history(this.#store('history()'), checkValue(this.#source.where, 'minutes', minutes, historyMinutes));
+    checkValue(this.#source.where, 'minutes', minutes, historyMinutes);
+    return this.#operate('history()', (store) => history(store, minutes));
   }
 
   /** Makes every request that is waiting now due, under every key. It does not wait for them to run. */
   async flush(): Promise<void> {
     // An eager app has nothing waiting.
-    if (this.#context.broker) await flush(this.#store('flush()'));
+    if (this.#context.broker) await this.#steer('flush');
   }
 
   /** Stops every worker from starting batches. Running ones finish, and requests are still accepted. */
   async pause(): Promise<void> {
-    await setPaused(this.#store('pause()'), true);
+    await this.#steer('pause');
   }
 
   /** Undoes `pause()`. */
   async resume(): Promise<void> {
-    await setPaused(this.#store('resume()'), false);
+    await this.#steer('resume');
   }
 
-  /** Ends every waiting and delayed request as REVOKED, and gives how many. */
+  /** Ends as REVOKED every request that is waiting or delayed now, and gives how many. */
   async purge(): Promise<number> {
-    const { resultExpiresMs } = this.#broker('purge()').settings;
-    return purge(this.#store('purge()'), resultExpiresMs, this.#definition?.ignoreResult);
+    const rule = this.#definition && { ignoreResult: this.#definition.ignoreResult };
+    return this.#operate('purge()', async (store) => {
+      const call = { caller: newCallerId(), resultMs: store.settings.resultExpiresMs, rule };
+      let [total, number] = [0, 0];
+      let cursor: string | undefined;
+      do {
+        const step = await store.run(purge, { ...call, number: ++number, cursor }, { replicated: true });
+        total += step.count;
+        cursor = step.cursor;
+      } while (cursor);
+      return total;
+    });
   }
 
   /** The task's failed requests. */
   get deadLetters(): DeadLetters<Args> {
-    return new DeadLetters(this.#store('deadLetters'), this.#source.where);
+    return new DeadLetters(this.#store('deadLetters'), this.#source.where, this.#context.pending);
   }
 
-  async #beforeClose<T>(call: Promise<T>): Promise<T> {
-    this.#context.longCalls.add(call);
-    try {
-      return await call;
-    } finally {
-      this.#context.longCalls.delete(call);
-    }
+  async #steer(action: 'flush' | 'pause' | 'resume'): Promise<void> {
+    await this.#operate(`${action}()`, (store) => store.run(steer, { action }, { replicated: true }));
+  }
+
+  #operate<T>(use: string, operation: (store: TaskStore) => Promise<T>): Promise<T> {
+    return this.#context.pending.track(operation(this.#store(use)));
   }
 
   #store(use: string): TaskStore {
-    return this.#broker(use).store(this.name);
-  }
-
-  #broker(use: string): Broker {
-    if (!this.#context.broker)
-      throw new OptionError(`${this.#source.where}: ${use} needs Redis, and this app is eager.`);
-    return this.#context.broker;
+    const { broker } = this.#context;
+    if (!broker) throw new OptionError(`${this.#source.where}: ${use} needs Redis, and this app is eager.`);
+    return broker.store(this.name);
   }
 }

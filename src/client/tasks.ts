@@ -1,11 +1,11 @@
 import type { Definition } from '../batch/definition.js';
-import { Envelope } from '../batch/envelope.js';
+import { Envelope, readySince } from '../batch/envelope.js';
 import { OptionError } from '../batch/errors.js';
 import type { Batch, Request, RequestData } from '../batch/request.js';
-import type { Result } from '../broker/result-record.js';
-import { ruleOf } from '../broker/rule.js';
+import type { Result } from '../store/results.js';
+import { ruleOf } from '../store/rule.js';
 import { CallEncoder } from './call.js';
-import { runHere, toResult } from './run-here.js';
+import { runHere, toResult } from './eager.js';
 import { type FlushRule, toFlushRule } from './status.js';
 import { TaskClient, type TaskContext } from './task-client.js';
 
@@ -56,7 +56,9 @@ export class DefinedTask<Args extends unknown[] = unknown[], Value = unknown> ex
   /** Runs the handler here on one batch (one for each key, with `groupBy`), with no Redis and no retries. */
   async runBatch(argLists: readonly Args[]): Promise<Result<Value>[]> {
     const encoder = new CallEncoder(this.name, this.#definition, this.#context.timezone);
-    const envelopes = argLists.map((args, index) => new Envelope(encoder.encode(args).line, Date.now(), index));
+    const envelopes = argLists.map(
+      (args, index) => new Envelope(encoder.encode(args).line, readySince(Date.now()), index),
+    );
     const outcomes = await runHere(this.#definition, envelopes, this.#context.logger);
     return outcomes.map(toResult) as Result<Value>[];
   }
@@ -67,6 +69,7 @@ export class DefinedTask<Args extends unknown[] = unknown[], Value = unknown> ex
     if (typeof given !== 'function') throw new OptionError(`${where}: the handler must be a function.`);
     if (this.#definition.handler) throw new OptionError(`${where} already has a handler.`);
     this.#definition.handler = handler;
+    this.#context.onHandler();
     return this;
   }
 }

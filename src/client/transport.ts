@@ -1,11 +1,16 @@
-import type { Result } from '../broker/result-record.js';
-import type { Outgoing, Receipt } from '../broker/scripts/enqueue.js';
-
-/** What became of some requests that were sent together. */
-export type Sent = Pick<Receipt, 'handled' | 'duplicates'>;
+import type { Broker } from '../store/broker.js';
+import { type Found, findResults, type Result } from '../store/results.js';
+import type { Outgoing } from '../store/runs.js';
+import { forget, revoke } from '../store/scripts.js';
+import { readSnapshot, type Snapshot } from '../store/snapshot.js';
+import type { RunOptions, TaskStore } from '../store/task-store.js';
+import { Producer, type Sent } from './producer.js';
+import { ResultWatch } from './result-watch.js';
 
 /** Waits for requests to end. */
 export interface Watcher {
+  /** As in `ResultSource`. */
+  readonly wereAccepted: boolean;
   onEnd(id: string, result: Result): void;
   /** Waiting cannot go on. */
   onError(error: unknown): void;
@@ -15,7 +20,8 @@ export interface Watcher {
 export interface Transport {
   /** @param maxWaiting The task's limit, if this process knows it. */
   send(requests: readonly Outgoing[], maxWaiting: number | undefined): Promise<Sent>;
-  read(ids: readonly string[]): Promise<Result[]>;
+  /** @param withStages As for `findResults`. */
+  read(ids: readonly string[], withStages: boolean): Promise<Found>;
   /** Tells the watcher once of each id that has ended or ends. It gives the way to stop. */
   watch(ids: readonly string[], watcher: Watcher): () => void;
   /** Says why a request may not have ended yet. */
@@ -28,4 +34,93 @@ export interface Transport {
   drain(): Promise<void>;
   /** Ends every wait with `ClosedError`. */
   close(): void;
+}
+
+// A caller whose time is up should not wait long to hear why.
+const EXPLAIN_MS = 250;
+
+/** One task's way through Redis. */
+export class RedisTransport implements Transport {
+  readonly #store: TaskStore;
+  readonly #producer: Producer;
+  readonly #watch: ResultWatch;
+  #snapshot: Promise<Snapshot | undefined> | undefined;
+
+  constructor(
+    private readonly broker: Broker,
+    taskName: string,
+  ) {
+    this.#store = broker.store(taskName);
+    this.#producer = new Producer(broker, this.#store);
+    this.#watch = new ResultWatch(broker, this.#store);
+  }
+
+  send(requests: readonly Outgoing[], maxWaiting: number | undefined): Promise<Sent> {
+    return this.#producer.send(requests, maxWaiting);
+  }
+
+  read(ids: readonly string[], withStages: boolean): Promise<Found> {
+    return findResults(this.#store, ids, withStages);
+  }
+
+  watch(ids: readonly string[], watcher: Watcher): () => void {
+    return this.#watch.watch(ids, watcher);
+  }
+
+  async explainWait(id: string): Promise<string> {
+    const [task, found] = await Promise.all([
+      this.#glance(),
+      findResults(this.#store, [id], true, this.#briefly()).catch(() => undefined),
+    ]);
+    const [request] = found?.results ?? [];
+    if (!task || !request) return `Redis at ${this.broker.address.label} does not answer.`;
+    if (request.stage === 'running') return 'It is running.';
+    if (request.stage === 'unknown') return 'The id is unknown, or its result has expired.';
+    if (task.paused) return 'The task is paused.';
+    if (task.workers.length === 0) return 'The task has no worker.';
+    if (request.dueAt) {
+      return `It is ${request.state === 'RETRY' ? 'to be retried at' : 'delayed until'} ${request.dueAt.toISOString()}.`;
+    }
+    if (task.rateLimited) return `The task is at its rate limit, with ${task.waiting} waiting.`;
+    const flushInMs = (task.flushAtMs ?? 0) - task.nowMs;
+    if (flushInMs > 0) {
+      return `It is still buffered: ${task.waiting} wait, and the next flush is in ${Math.ceil(flushInMs / 1000)} s.`;
+    }
+    return `The task has ${task.waiting} waiting, ${task.delayed} delayed and ${task.running} running.`;
+  }
+
+  async ignoresResults(): Promise<boolean> {
+    return (await this.#glance())?.rule?.ignoreResult ?? false;
+  }
+
+  async revoke(id: string): Promise<boolean> {
+    const args = { id, resultMs: this.broker.settings.resultExpiresMs };
+    return (await this.#store.run(revoke, args, { replicated: true })).isRevoked;
+  }
+
+  async forget(id: string): Promise<void> {
+    await this.#store.run(forget, { id });
+  }
+
+  drain(): Promise<void> {
+    return this.#producer.drain();
+  }
+
+  close(): void {
+    this.#watch.close();
+  }
+
+  /** The task's state, if Redis gives it quickly. Calls that ask together share one look. */
+  #glance(): Promise<Snapshot | undefined> {
+    this.#snapshot ??= readSnapshot(this.#store, this.#briefly())
+      .catch(() => undefined)
+      .finally(() => {
+        this.#snapshot = undefined;
+      });
+    return this.#snapshot;
+  }
+
+  #briefly(): RunOptions {
+    return { deadline: this.broker.connection.deadlines.in(EXPLAIN_MS) };
+  }
 }

@@ -1,7 +1,9 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { checkOptions, is } from '../batch/check.js';
 import { OptionError, TimeoutError } from '../batch/errors.js';
 import { duration, MAX_TIMER_MS, type Seconds } from '../batch/time.js';
-import type { Result } from '../broker/result-record.js';
+import type { Result } from '../store/results.js';
+import type { PendingCalls } from './pending-calls.js';
 import type { Transport } from './transport.js';
 
 /** How long to wait for a result. By default there is no limit. */
@@ -14,12 +16,22 @@ export interface WaitOptions {
 
 /** Where the results of some requests are found. */
 export interface ResultSource {
+  readonly taskName: string;
   /** The start of every message about the task. */
   readonly where: string;
   readonly transport: Transport;
+  readonly pending: PendingCalls;
   /** Unknown for a task that is known only by name. */
   readonly ignoreResult: boolean | undefined;
+  /** Redis is known to have accepted the requests, so one that it does not know has ended. */
+  readonly wereAccepted: boolean;
 }
+
+/**
+ * Set while a worker's handler runs. A handler that waits for another task lends that task its slot, and
+ * calls what `lend` gave when the wait is over. Otherwise parents could hold every slot that their children need.
+ */
+export const slotLender = new AsyncLocalStorage<{ lend(taskName: string): (() => void) | undefined }>();
 
 const CHECKS = {
   timeout: duration(0, MAX_TIMER_MS),
@@ -71,7 +83,9 @@ export async function waitForResults(
         const reason = await transport.explainWait(id);
         reject(new TimeoutError(`${where}: request ${id} has not ended after ${seconds} s. ${reason}`));
       };
-      cleanups.push(transport.watch(awaited, { onEnd, onError: reject }));
+      const endLoan = slotLender.getStore()?.lend(source.taskName);
+      if (endLoan) cleanups.push(endLoan);
+      cleanups.push(transport.watch(awaited, { wereAccepted: source.wereAccepted, onEnd, onError: reject }));
       if (signal) {
         signal.addEventListener('abort', onAbort);
         cleanups.push(() => signal.removeEventListener('abort', onAbort));

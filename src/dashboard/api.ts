@@ -2,7 +2,7 @@ import { type App, type DeadLetterSelection, suggest, type TaskClient } from '..
 import { readHistory } from './history.js';
 import { findRequest, presentLetter, summarizeLetter } from './letters.js';
 import { readOverview } from './overview.js';
-import { Refusal } from './reply.js';
+import { HttpError } from './reply.js';
 import type { Actions, Reads } from './wire.js';
 
 /** One call from the page. All its input is in the query, so no body parser of a host server can get in the way. */
@@ -31,7 +31,7 @@ const READS: Routes<Reads> = {
   },
   async letter(call) {
     const letter = await (await taskOf(call)).deadLetters.get(required(call, 'id'));
-    if (!letter) throw new Refusal(404, 'This dead letter has been replayed or removed.');
+    if (!letter) throw new HttpError(404, 'This dead letter has been replayed or removed.');
     return presentLetter(letter);
   },
   request: (call) => findRequest(call.app, required(call, 'id')),
@@ -51,10 +51,10 @@ const ACTIONS: Routes<Actions> = {
 /** Runs the read or the action of this name, and gives its reply. */
 export async function callApi(method: string | undefined, name: string, call: Call): Promise<unknown> {
   const isAction = Object.hasOwn(ACTIONS, name);
-  if (!isAction && !Object.hasOwn(READS, name)) throw new Refusal(404, 'The dashboard has no such call.');
+  if (!isAction && !Object.hasOwn(READS, name)) throw new HttpError(404, 'The dashboard has no such call.');
   const allow = isAction ? 'POST' : 'GET';
-  if (method !== allow) throw new Refusal(405, `Use ${allow}.`, { allow });
-  if (isAction && call.readOnly) throw new Refusal(403, 'This dashboard is read-only.');
+  if (method !== allow) throw new HttpError(405, `Use ${allow}.`, { allow });
+  if (isAction && call.readOnly) throw new HttpError(403, 'This dashboard is read-only.');
   // This fails at once when Redis is away, where any other call would wait for it to come back.
   await call.app.connect();
   return isAction ? ACTIONS[name as keyof Actions](call) : READS[name as keyof Reads](call);
@@ -65,12 +65,12 @@ async function steer(call: Call, action: 'flush' | 'pause' | 'resume'): Promise<
   return {};
 }
 
-// The app remembers every task that it is asked for, and an action would create a misspelt one in Redis.
+// The name is checked first, because taskNamed() caches any name, and an action would create a misspelt task in Redis.
 async function taskOf(call: Call): Promise<TaskClient> {
   const name = required(call, 'task');
   const names = await call.app.taskNames();
   if (names.includes(name)) return call.app.taskNamed(name);
-  throw new Refusal(404, `No task is named ${JSON.stringify(name)}. ${suggest(name, names) ?? ''}`.trim());
+  throw new HttpError(404, `No task is named ${JSON.stringify(name)}. ${suggest(name, names) ?? ''}`.trim());
 }
 
 // "All" must be asked for by name, so that a lost parameter never widens a removal.
@@ -81,11 +81,11 @@ function selectionOf(call: Call): DeadLetterSelection {
     if (kind === 'group') return { group: required(call, 'group') };
     if (call.query.get('all') === 'true') return 'all';
   }
-  throw new Refusal(400, 'Choose the dead letters with one of id, group and all=true.');
+  throw new HttpError(400, 'Choose the dead letters with one of id, group and all=true.');
 }
 
 function required({ query }: Call, name: string): string {
   const value = query.get(name);
-  if (!value) throw new Refusal(400, `The parameter "${name}" is missing.`);
+  if (!value) throw new HttpError(400, `The parameter "${name}" is missing.`);
   return value;
 }

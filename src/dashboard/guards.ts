@@ -2,7 +2,7 @@ import { createHash, timingSafeEqual } from 'node:crypto';
 import type { IncomingMessage } from 'node:http';
 import { BlockList, isIPv6 } from 'node:net';
 import type { AccessOptions } from './options.js';
-import { Refusal } from './reply.js';
+import { HttpError } from './reply.js';
 
 const LOOPBACK = new BlockList();
 LOOPBACK.addSubnet('127.0.0.0', 8);
@@ -16,13 +16,13 @@ export function isLoopback(host: string): boolean {
   return bare === 'localhost' || LOOPBACK.check(bare, isIPv6(bare) ? 'ipv6' : 'ipv4');
 }
 
-/** Refuses a request that may not have even the page's files. */
+/** Checks the access that every request needs, whether it asks for a file or for data. */
 export async function guardPage(request: IncomingMessage, options: AccessOptions): Promise<void> {
   checkHost(request, options);
   if (options.authorize) {
-    if ((await options.authorize(request)) !== true) throw new Refusal(403, 'You may not use this dashboard.');
+    if ((await options.authorize(request)) !== true) throw new HttpError(403, 'You may not use this dashboard.');
   } else if (options.token === undefined && !isLocal(request)) {
-    throw new Refusal(403, 'This dashboard serves only its own machine. To serve others, give it a token.');
+    throw new HttpError(403, 'This dashboard serves only its own machine. To serve others, give it a token.');
   }
 }
 
@@ -31,22 +31,23 @@ export function guardData(request: IncomingMessage, options: AccessOptions): voi
   const { origin, authorization = '' } = request.headers;
   // Browsers name the origin of every POST, but not of a page's GET from its own server.
   if ((origin !== undefined || request.method === 'POST') && !isOwnOrigin(request, options)) {
-    throw new Refusal(403, "The Origin header must be the dashboard's own.");
+    throw new HttpError(403, "The Origin header must be the dashboard's own.");
   }
   if (options.token !== undefined && !isSameSecret(authorization, `Bearer ${options.token}`)) {
-    throw new Refusal(401, 'The token is missing or wrong.', { 'www-authenticate': 'Bearer' });
+    throw new HttpError(401, 'The token is missing or wrong.', { 'www-authenticate': 'Bearer' });
   }
 }
 
-// Any site can point a name of its own at this address, and so become the page's origin. It still has no token.
+// Stops DNS rebinding, in which a site points its own name at this address and so becomes the page's origin. With a
+// token the check is optional, since that site would not have the token.
 function checkHost(request: IncomingMessage, options: AccessOptions): void {
   if (options.token !== undefined && !options.allowedHosts) return;
   const name = (request.headers.host ?? '').replace(/:\d+$/, '').toLowerCase();
   if (isLoopback(name) || isListed(name, options)) return;
-  throw new Refusal(403, `This dashboard does not answer to the Host ${JSON.stringify(name)}. See allowedHosts.`);
+  throw new HttpError(403, `This dashboard does not answer to the Host ${JSON.stringify(name)}. See allowedHosts.`);
 }
 
-// A proxy on this machine connects from loopback, whoever it speaks for.
+// A proxy on this machine connects from loopback even for a remote client, so a forwarded request is not local.
 function isLocal({ socket, headers }: IncomingMessage): boolean {
   return isLoopback(socket.remoteAddress ?? '') && !PROXY_HEADERS.some((name) => name in headers);
 }

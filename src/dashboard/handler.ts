@@ -1,15 +1,23 @@
+import { readdirSync, readFileSync } from 'node:fs';
 import type { IncomingMessage, ServerResponse } from 'node:http';
+import { createRequire } from 'node:module';
+import { extname, join } from 'node:path';
 import { App, OptionError } from '../index.js';
 import { callApi } from './api.js';
-import { loadFiles } from './files.js';
 import { guardData, guardPage } from './guards.js';
 import { checkHandlerOptions, type DashboardOptions } from './options.js';
-import { failure, json, Refusal, type Reply, send } from './reply.js';
+import { failure, HttpError, json, type Reply, send } from './reply.js';
 
 /** Answers every request that it is given. It never rejects. */
 export type DashboardHandler = (request: IncomingMessage, response: ServerResponse) => Promise<void>;
 
 const API = '/api/';
+const TYPES: Record<string, string> = {
+  '.html': 'text/html',
+  '.css': 'text/css',
+  '.js': 'text/javascript',
+  '.svg': 'image/svg+xml',
+};
 
 /** Makes the dashboard's request handler, for `node:http`, Express or any server built on them. */
 export function dashboardHandler(app: App, options: DashboardOptions = {}): DashboardHandler {
@@ -21,7 +29,7 @@ export function dashboardHandler(app: App, options: DashboardOptions = {}): Dash
   async function answer(request: IncomingMessage): Promise<Reply> {
     await guardPage(request, options);
     const { path: fullPath, query } = splitTarget(request.url);
-    if (!`${fullPath}/`.startsWith(`${basePath}/`)) throw new Refusal(404, `The dashboard is at ${basePath}/.`);
+    if (!`${fullPath}/`.startsWith(`${basePath}/`)) throw new HttpError(404, `The dashboard is at ${basePath}/.`);
     const path = fullPath.slice(basePath.length) || '/';
 
     if (path.startsWith(API)) {
@@ -30,8 +38,8 @@ export function dashboardHandler(app: App, options: DashboardOptions = {}): Dash
       return json(await callApi(request.method, path.slice(API.length), call));
     }
     const file = files.get(path);
-    if (!file) throw new Refusal(404, 'The dashboard has no such file.');
-    if (request.method !== 'GET' && request.method !== 'HEAD') throw new Refusal(405, 'Use GET.', { allow: 'GET' });
+    if (!file) throw new HttpError(404, 'The dashboard has no such file.');
+    if (request.method !== 'GET' && request.method !== 'HEAD') throw new HttpError(405, 'Use GET.', { allow: 'GET' });
     return (path === '/' && redirectToFolder(request)) || file;
   }
 
@@ -49,4 +57,20 @@ function redirectToFolder(request: IncomingMessage & { originalUrl?: string }): 
 function splitTarget(target = '/'): { path: string; query: string } {
   const [path = ''] = target.split('?', 1);
   return { path, query: target.slice(path.length) };
+}
+
+/** Reads the page's files and the chart library, by their paths in the URL. No request ever names a file on disk. */
+function loadFiles(): Map<string, Reply> {
+  const folder = join(import.meta.dirname, 'page');
+  const { resolve } = createRequire(import.meta.url);
+  const paths = new Map(readdirSync(folder).map((name) => [name === 'index.html' ? '' : name, join(folder, name)]));
+  paths.set('uplot.js', resolve('uplot/dist/uPlot.iife.min.js'));
+  paths.set('uplot.css', resolve('uplot/dist/uPlot.min.css'));
+
+  const files = new Map<string, Reply>();
+  for (const [name, path] of paths) {
+    const type = TYPES[extname(path)];
+    if (type) files.set(`/${name}`, { status: 200, type, body: readFileSync(path) });
+  }
+  return files;
 }

@@ -31,7 +31,7 @@ function stepSeconds(minutes: number): number {
   return minutes > 5 ? 30 : POINT_SECONDS;
 }
 
-// Steps start on the clock, so the past keeps its shape from one refresh to the next.
+// Steps start at whole multiples of their length, so past steps do not change from one refresh to the next.
 function inSteps(points: HistoryPoint[], stepMs: number): HistoryPoint[][] {
   const steps: HistoryPoint[][] = [];
   for (const point of points) {

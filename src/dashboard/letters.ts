@@ -1,16 +1,17 @@
 import { inspect } from 'node:util';
-import type { App, DeadLetter, ErrorRecord, TaskClient } from '../index.js';
-import { isNamed } from './errors.js';
-import type { Field, Finding, LetterSummary, LetterView } from './wire.js';
+import type { App, DeadLetter, ErrorRecord, Result, TaskClient } from '../index.js';
+import { isNamed } from './reply.js';
+import type { Field, LetterSummary, LetterView, RequestView } from './wire.js';
 
-// Values are spelt here, as Node.js prints them, since JSON would lose bigint, Date, bytes and undefined.
+// The server formats values, as Node.js prints them, since JSON would lose bigint, Date, bytes and undefined.
 const IN_FULL = { depth: 100, maxArrayLength: 200, maxStringLength: 5_000, breakLength: 80 };
 const IN_BRIEF = { depth: 2, maxArrayLength: 8, maxStringLength: 80, breakLength: Infinity, compact: true };
 const MAX_FIELD_LENGTH = 20_000;
 const MAX_PREVIEW_LENGTH = 160;
 
 /** A dead letter in one line. */
-export function summarizeLetter({ id, args, kwargs, raw, failedAt, mayHaveRun }: DeadLetter): LetterSummary {
+export function summarizeLetter(letter: DeadLetter): LetterSummary {
+  const { id, args, kwargs, raw, failedAt, mayHaveRun, superseded } = letter;
   const values = raw === undefined ? [...args, ...(isEmpty(kwargs) ? [] : [kwargs])] : [raw];
   const preview = values
     .slice(0, MAX_PREVIEW_LENGTH)
@@ -21,6 +22,7 @@ export function summarizeLetter({ id, args, kwargs, raw, failedAt, mayHaveRun }:
     preview: preview.length > MAX_PREVIEW_LENGTH ? `${preview.slice(0, MAX_PREVIEW_LENGTH)}…` : preview,
     failedAtMs: failedAt.getTime(),
     mayHaveRun,
+    superseded,
   };
 }
 
@@ -35,19 +37,26 @@ export function presentLetter(letter: DeadLetter): LetterView {
 }
 
 /** Asks every task about a request id, and gives the answers of those that know it. */
-export async function findRequest(app: App, id: string): Promise<Finding[]> {
-  const ask = (name: string): Promise<Finding[]> =>
+export async function findRequest(app: App, id: string): Promise<RequestView[]> {
+  const ask = (name: string): Promise<RequestView[]> =>
     findIn(app.taskNamed(name), id).catch((error) => (isNamed(error, 'FormatError') ? [] : Promise.reject(error)));
   return (await Promise.all((await app.taskNames()).map(ask))).flat();
 }
 
-async function findIn(task: TaskClient, id: string): Promise<Finding[]> {
-  const [{ state, value, error }, letter] = await Promise.all([task.result(id).peek(), task.deadLetters.get(id)]);
+async function findIn(task: TaskClient, id: string): Promise<RequestView[]> {
+  const [result, letter] = await Promise.all([task.result(id).peek(), task.deadLetters.get(id)]);
   // A dead letter outlives its result.
-  if (letter) return [{ task: task.name, state: 'FAILURE', fields: [], letter: presentLetter(letter) }];
-  if (state === 'PENDING') return [];
-  if (error) return [{ task: task.name, state, fields: [errorField(error)] }];
-  return [{ task: task.name, state, fields: state === 'SUCCESS' ? [valueField('Result', value)] : [] }];
+  if (letter && !letter.superseded)
+    return [{ task: task.name, state: 'FAILURE', fields: [], letter: presentLetter(letter) }];
+  const { state, stage, dueAt } = result;
+  if (stage === 'unknown' && !letter) return [];
+  const supersededLetter = letter && presentLetter(letter);
+  return [{ task: task.name, state, stage, dueAtMs: dueAt?.getTime(), fields: resultFields(result), supersededLetter }];
+}
+
+function resultFields({ state, value, error }: Result): Field[] {
+  if (error) return [errorField(error)];
+  return state === 'SUCCESS' ? [valueField('Result', value)] : [];
 }
 
 function valueField(label: string, value: unknown): Field {

@@ -56,7 +56,7 @@ export function checkServeOptions(options: ServeDashboardOptions): void {
   });
 }
 
-// A misspelt "token" or "readOnly" must not pass for an absent one. No message quotes a value, which may be the token.
+// A misspelt "token" or "readOnly" must be refused, not ignored. No message quotes a value, which may be the token.
 function check(options: object, rules: Rules): void {
   if (typeof options !== 'object' || options === null) {
     throw new OptionError('dashboard: the options must be an object.');

@@ -1,5 +1,5 @@
 import type { App, TaskStatus } from '../index.js';
-import { isAway, isNamed } from './errors.js';
+import { isAway, isNamed } from './reply.js';
 import type { Overview, WorkerView } from './wire.js';
 
 /** Reads the status of every task, the live workers and the schedules. */

@@ -1,5 +1,4 @@
 import type { ServerResponse } from 'node:http';
-import { isAway, isNamed } from './errors.js';
 
 /** A response, before it is sent. */
 export interface Reply {
@@ -10,7 +9,7 @@ export interface Reply {
 }
 
 /** A request that is turned down, with the HTTP status that says why. */
-export class Refusal extends Error {
+export class HttpError extends Error {
   constructor(
     readonly status: number,
     message: string,
@@ -49,7 +48,7 @@ export function json(value: unknown, status = 200): Reply {
 /** The reply for whatever was thrown. The page reads 503 as "Redis is away". */
 export function failure(error: unknown): Reply {
   const body = { error: error instanceof Error ? error.message : String(error) };
-  if (error instanceof Refusal) return { ...json(body, error.status), headers: error.headers };
+  if (error instanceof HttpError) return { ...json(body, error.status), headers: error.headers };
   if (isAway(error)) return json(body, 503);
   return json(body, isNamed(error, 'OptionError') ? 400 : 500);
 }
@@ -65,4 +64,14 @@ export function send(response: ServerResponse, { status, type, body, headers }: 
     'content-length': Buffer.byteLength(body),
   });
   response.end(body);
+}
+
+/** Whether an error has this name. Classes cannot be compared: the app may come from another copy of the library. */
+export function isNamed(error: unknown, name: string): boolean {
+  return error instanceof Error && error.name === name;
+}
+
+/** Whether an error means that Redis cannot be asked. */
+export function isAway(error: unknown): boolean {
+  return isNamed(error, 'ConnectError') || isNamed(error, 'ClosedError');
 }

@@ -92,6 +92,8 @@ export interface LetterSummary {
   preview: string;
   failedAtMs: number;
   mayHaveRun: boolean;
+  /** Its id has been sent again, so a replay skips it. */
+  superseded: boolean;
 }
 
 /** Some dead letters, newest first. */
@@ -114,11 +116,18 @@ export interface LetterView extends LetterSummary {
 }
 
 /** What one task knows of a request id. */
-export interface Finding {
+export interface RequestView {
   task: string;
   state: string;
+  /** Where the request is, unless it has a final result. */
+  stage?: 'waiting' | 'delayed' | 'running' | 'unknown';
+  /** When a delayed request is due. */
+  dueAtMs?: number;
   fields: Field[];
+  /** The dead letter of a request that failed. */
   letter?: LetterView;
+  /** The dead letter of an earlier request with this id. It cannot be replayed. */
+  supersededLetter?: LetterView;
 }
 
 /** The reply to each GET, by its path under `api/`. */
@@ -128,7 +137,7 @@ export interface Reads {
   groups: GroupView[];
   letters: LetterPage;
   letter: LetterView;
-  request: Finding[];
+  request: RequestView[];
 }
 
 /** The reply to each POST, by its path under `api/`. */

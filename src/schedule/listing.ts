@@ -1,5 +1,5 @@
-import type { Broker } from '../broker/broker.js';
-import { readSchedules, type StoredSchedule } from '../broker/scripts/read-schedules.js';
+import type { Broker } from '../store/broker.js';
+import * as scripts from '../store/scripts.js';
 import type { Schedule } from './options.js';
 import { nextTick, type Timetable } from './timetable.js';
 
@@ -17,6 +17,14 @@ export interface ScheduleStatus {
   lastRun: Date | null;
 }
 
+/** A schedule as lua/schedule.lua gives it. */
+interface StoredSchedule {
+  name: string;
+  spec: string;
+  firedUpTo: number;
+  firedAt?: number;
+}
+
 type Spec = Timetable & Pick<ScheduleStatus, 'action'>;
 
 /** What is stored of a schedule, so that it can be listed without its code. */
@@ -26,8 +34,10 @@ export function encodeSpec({ timetable, requestFor }: Schedule): string {
 
 /** Reads the schedules of all tasks, the next to run first. */
 export async function listSchedules(broker: Broker): Promise<ScheduleStatus[]> {
-  const ofTask = async (task: string): Promise<ScheduleStatus[]> =>
-    (await readSchedules(broker.store(task))).map((stored) => present(task, stored));
+  const ofTask = async (task: string): Promise<ScheduleStatus[]> => {
+    const { schedules } = await broker.store(task).run(scripts.schedules, { sweeps: false, inCode: [] });
+    return schedules.map((json) => present(task, JSON.parse(json)));
+  };
   const schedules = await Promise.all((await broker.taskNames()).map(ofTask));
   return schedules.flat().sort((a, b) => Number(a.nextRun) - Number(b.nextRun) || a.name.localeCompare(b.name));
 }

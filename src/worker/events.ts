@@ -3,7 +3,7 @@ import type { Envelope } from '../batch/envelope.js';
 import { asError, ClosedError } from '../batch/errors.js';
 import type { Logger } from '../batch/logger.js';
 import type { Trigger } from '../batch/request.js';
-import type { Settlement } from '../broker/settlement.js';
+import type { Settlement } from '../store/settlement.js';
 
 /** A batch, as events tell of it. */
 export interface BatchEvent {
@@ -62,7 +62,7 @@ export interface WorkerEvents {
 const REQUEST_EVENTS = ['requestSuccess', 'requestFailure', 'requestRetry', 'requestRevoked'] as const;
 
 /** Emits a worker's events, so that no listener can harm a batch. */
-export class Announcer {
+export class Events {
   constructor(
     private readonly emitter: EventEmitter<WorkerEvents>,
     private readonly logger: Logger,
@@ -93,22 +93,22 @@ export class Announcer {
   };
 
   /** Emits an event for each outcome that has just been stored. */
-  settled(task: string, { take, envelopes, moves }: Settlement): void {
+  settled(task: string, { take, envelopes, outcomes }: Settlement): void {
     if (!REQUEST_EVENTS.some((name) => this.isHeard(name))) return;
-    for (const [position, move] of moves.entries()) {
+    for (const [position, outcome] of outcomes.entries()) {
       const request = new RequestView(task, envelopes[position] as Envelope, take.nowMs);
-      if (move.kind === 'success') {
-        this.emit('requestSuccess', Object.assign(request, { value: move.value }));
-      } else if (move.kind === 'failure') {
+      if (outcome.kind === 'success') {
+        this.emit('requestSuccess', Object.assign(request, { value: outcome.value }));
+      } else if (outcome.kind === 'failure') {
         this.emit(
           'requestFailure',
-          Object.assign(request, { error: asError(move.error), mayHaveRun: move.mayHaveRun }),
+          Object.assign(request, { error: asError(outcome.error), mayHaveRun: outcome.mayHaveRun }),
         );
-      } else if (move.kind === 'retry') {
-        const error = move.error === undefined ? undefined : asError(move.error);
-        this.emit('requestRetry', Object.assign(request, { error, countdown: move.delayMs / 1000 }));
-      } else if (move.kind === 'revoked') {
-        this.emit('requestRevoked', Object.assign(request, { error: move.error }));
+      } else if (outcome.kind === 'retry') {
+        const error = outcome.error === undefined ? undefined : asError(outcome.error);
+        this.emit('requestRetry', Object.assign(request, { error, countdown: outcome.delayMs / 1000 }));
+      } else if (outcome.kind === 'revoked') {
+        this.emit('requestRevoked', Object.assign(request, { error: outcome.error }));
       }
     }
   }
@@ -133,7 +133,7 @@ class RequestView implements RequestEvent {
     this.#envelope = envelope;
     this.id = envelope.id;
     this.retries = envelope.retries;
-    this.waited = Math.max(0, takenAtMs - envelope.readyAtMs) / 1000;
+    this.waited = Math.max(0, takenAtMs - envelope.origin.readyAtMs) / 1000;
   }
 
   // Most listeners only count, so the arguments are decoded on demand.

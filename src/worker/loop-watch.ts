@@ -14,6 +14,8 @@ export class LoopWatch {
   readonly #quickTasks = new Set<string>();
   /** Tasks whose handlers have started in this turn of the loop. */
   readonly #starting = new Set<string>();
+  /** When a handler last started, on the `performance` clock. */
+  lastStartAtMs = 0;
   #isSlow = false;
   #slowUntilMs = 0;
   #running = 0;
@@ -34,7 +36,10 @@ export class LoopWatch {
   noteStart(task: string): void {
     this.#running++;
     this.#prober ??= this.#startProbing();
-    if (this.#starting.size === 0) setImmediate((startedAtMs) => this.#judgeTurn(startedAtMs), performance.now());
+    if (this.#starting.size === 0) {
+      this.lastStartAtMs = performance.now();
+      setImmediate(() => this.#judgeTurn());
+    }
     this.#starting.add(task);
   }
 
@@ -42,9 +47,9 @@ export class LoopWatch {
     this.#running--;
   }
 
-  #judgeTurn(startedAtMs: number): void {
+  #judgeTurn(): void {
     const nowMs = performance.now();
-    const tookMs = nowMs - startedAtMs;
+    const tookMs = nowMs - this.lastStartAtMs;
     if (tookMs > STALL_MS) {
       this.#noteStall(tookMs);
       for (const task of this.#starting) this.#quickTasks.delete(task);

@@ -9,7 +9,10 @@ export interface WorkerOptions {
   tasks?: readonly (string | { readonly name: string })[];
   /** How many batches run at once, over all tasks. Default: 8. */
   concurrency?: number;
-  /** How long a worker may be unheard before its batches are recovered. A short one mistakes pauses for deaths. Default: 15. */
+  /**
+   * How long a worker may be unheard before its batches are recovered. A short one mistakes pauses for deaths. Default:
+   * 15.
+   */
   lease?: Seconds;
   /** How long `stop()` waits for running batches. Keep it below your platform's grace period. Default: 25. */
   shutdownTimeout?: Seconds;

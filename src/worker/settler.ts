@@ -1,45 +1,38 @@
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import { type Deferred, deferred } from '../batch/deferred.js';
-import type { Envelope } from '../batch/envelope.js';
 import { ClosedError } from '../batch/errors.js';
-import { settle } from '../broker/scripts/settle.js';
-import { type Move, openSettlement, type ResultPolicy, type Settlement } from '../broker/settlement.js';
-import type { Take } from '../broker/take-record.js';
-import type { Context } from './context.js';
+import { type Settlement, storeSettlements } from '../store/settlement.js';
+import type { Membership } from './membership.js';
 
-/** A settlement that waits its turn. Moves are added to it until it is full or sent. */
-interface Entry {
-  readonly settlement: Settlement;
-  readonly ledger: Ledger;
+/** A settlement that waits its turn. Outcomes are added to it until it is full or sent. */
+export interface QueuedSettlement extends Settlement {
   /** Gives the error that stopped it, if one did. */
   readonly written: Deferred<Error | undefined>;
+  /** Called if Redis says that the take's lease ran out. */
+  readonly onLost: () => void;
   cost: number;
   isSent: boolean;
 }
 
 const CHECKPOINT_MS = 50;
 const RETRY_MS = 1_000;
-const MAX_WAITING_ENTRIES = 8;
+const MOST_QUEUED = 8;
 
-// One call may cost this much, which keeps it to about 10 ms of Redis's time. A plain success costs 1.
-const CALL_COST = 5_000;
+/** One call may cost this much, which keeps it to about 10 ms of Redis's time. A plain success costs 1. */
+export const CALL_COST = 5_000;
 
 /** Writes one task's outcomes to Redis, in order. Those that come while a call is in flight share the next. */
 export class Settler {
-  readonly #queue: Entry[] = [];
-  readonly #policy: ResultPolicy;
+  readonly #queue: QueuedSettlement[] = [];
   #last: Promise<unknown> = Promise.resolve();
   #isWriting = false;
   #timer: NodeJS.Timeout | undefined;
 
-  constructor(private readonly context: Context) {
-    const { ignoreResult, trackStarted } = context.task;
-    this.#policy = { ignoreResult, trackStarted, resultExpiresMs: context.broker.settings.resultExpiresMs };
-  }
+  constructor(private readonly membership: Membership) {}
 
   /** Outcomes are piling up, so taking more would let the worker's memory grow. */
   get isBehind(): boolean {
-    return this.#queue.length > MAX_WAITING_ENTRIES;
+    return this.#queue.length > MOST_QUEUED;
   }
 
   /** Resolves once all outcomes so far are written. */
@@ -53,138 +46,103 @@ export class Settler {
     if (!this.#isWriting && this.#queue.length > 0) void this.#writeAll();
   }
 
-  /** Queues a new entry, which is written shortly even if nobody asks. */
-  enqueue(ledger: Ledger, settlement: Settlement): Entry {
-    const entry: Entry = { settlement, ledger, written: deferred(), cost: 0, isSent: false };
-    this.#queue.push(entry);
-    this.#last = entry.written.promise;
+  /** Queues a settlement with no outcomes yet. It is written shortly even if nobody asks. */
+  open(start: Pick<QueuedSettlement, 'take' | 'number' | 'isRecovery' | 'alone' | 'onLost'>): QueuedSettlement {
+    const { take, number, isRecovery, alone, onLost } = start;
+    const written = deferred<Error | undefined>();
+    const settlement: QueuedSettlement = {
+      take,
+      number,
+      isRecovery,
+      alone,
+      onLost,
+      written,
+      envelopes: [],
+      outcomes: [],
+      started: [],
+      counts: {},
+      closes: false,
+      cost: 0,
+      isSent: false,
+    };
+    this.#queue.push(settlement);
+    this.#last = written.promise;
     this.#timer ??= setTimeout(() => {
       this.#timer = undefined;
       this.write();
     }, CHECKPOINT_MS);
-    return entry;
+    return settlement;
   }
 
   async #writeAll(): Promise<void> {
     this.#isWriting = true;
     // Batches that end together share a call. It follows the next take, which Redis then need not keep waiting.
     await nextTurn();
-    while (this.#queue.length > 0) {
-      const entries = this.#nextCall();
-      const error = await this.#send(entries);
-      for (const entry of entries) {
-        if (!error) this.context.events.settled(this.context.task.name, entry.settlement);
-        entry.written.resolve(error);
-      }
+    for (let previous: Promise<void> | undefined; this.#queue.length > 0; ) {
+      const settlements = this.#nextCall();
+      const current = this.#write(settlements, previous);
+      // A take that is partitioned makes several calls, which may apply in any order. Each is encoded while Redis
+      // applies the one before.
+      const overlaps = this.#queue[0]?.take.isPartition && settlements.every(({ take }) => take.isPartition);
+      await (overlaps ? previous : current);
+      previous = current;
     }
     this.#isWriting = false;
   }
 
-  #nextCall(): Entry[] {
+  async #write(settlements: readonly QueuedSettlement[], previous: Promise<void> | undefined): Promise<void> {
+    const { task, worker } = this.membership;
+    const error = await this.#send(settlements, previous);
+    await previous;
+    for (const settlement of settlements) {
+      if (!error) worker.events.settled(task.name, settlement);
+      settlement.written.resolve(error);
+    }
+  }
+
+  #nextCall(): QueuedSettlement[] {
     let count = 0;
     let cost = 0;
-    for (const entry of this.#queue) {
-      cost += entry.cost;
+    for (const settlement of this.#queue) {
+      cost += settlement.cost;
       if (cost > CALL_COST && count > 0) break;
-      entry.isSent = true;
+      settlement.isSent = true;
       count++;
     }
     return this.#queue.splice(0, count);
   }
 
   /** Outcomes are kept through any outage or refusal. Only closing the app gives them up. */
-  async #send(entries: readonly Entry[]): Promise<ClosedError | undefined> {
-    const { store, taker, events } = this.context;
-    const settlements = entries.map((entry) => entry.settlement);
+  async #send(
+    settlements: readonly QueuedSettlement[],
+    previous: Promise<void> | undefined,
+  ): Promise<ClosedError | undefined> {
+    const { membership } = this;
     for (;;) {
       try {
-        const lost = await settle(store, settlements, this.#policy, taker.deadline);
-        for (const { settlement, ledger } of entries) if (lost.includes(settlement)) ledger.onLost?.();
+        const { lost, progress } = await storeSettlements(membership.store, settlements, previous);
+        membership.noteProgress(progress);
+        for (const settlement of settlements) if (lost.includes(settlement)) settlement.onLost();
         return undefined;
       } catch (error) {
         if (error instanceof ClosedError) {
           this.#warnOfLoss(settlements);
           return error;
         }
-        events.error(error);
+        membership.worker.events.error(error);
         await sleep(RETRY_MS, undefined, { ref: false });
       }
     }
   }
 
   #warnOfLoss(settlements: readonly Settlement[]): void {
-    const { task, broker } = this.context;
-    const count = settlements.flatMap(({ moves }) => moves).filter(({ kind }) => kind !== 'start').length;
+    const { task, worker } = this.membership;
+    const count = settlements.reduce((sum, { outcomes }) => sum + outcomes.length, 0);
     if (count === 0) return;
-    broker.settings.logger.warn(
+    worker.broker.settings.logger.warn(
       `${task.where}: the app closed before Redis had the outcomes of ${count} requests. ` +
         'They are treated as if this worker had died.',
       { task: task.name },
     );
   }
-}
-
-/** Collects what is to be written for one take. */
-export class Ledger {
-  /** Called when Redis says that the take's lease ran out. */
-  onLost: (() => void) | undefined;
-  #entry: Entry | undefined;
-  #alone = -1;
-
-  /** @param isRecovery The take is another worker's, which is gone. */
-  constructor(
-    private readonly settler: Settler,
-    readonly take: Take,
-    private readonly isRecovery = false,
-  ) {}
-
-  readonly add = (envelope: Envelope, move: Move): void => {
-    const entry = this.#open();
-    entry.settlement.envelopes.push(envelope);
-    entry.settlement.moves.push(move);
-    entry.cost += costOf(envelope, move);
-  };
-
-  /** Adds to the task's history. */
-  count(name: string, amount: number): void {
-    const { counts } = this.#open().settlement;
-    counts[name] = (counts[name] ?? 0) + amount;
-  }
-
-  /** Records which request is running alone, if any. */
-  markAlone(envelope: Envelope | undefined): void {
-    this.#alone = envelope?.index ?? -1;
-    this.#open().settlement.alone = this.#alone;
-  }
-
-  /** Has Redis say whether the take is lost, even if there is nothing to write. */
-  probe(): void {
-    this.#open();
-  }
-
-  /** Notes that every request has its move, and no handler is still running. */
-  close(): void {
-    this.#open().settlement.closes = true;
-  }
-
-  /** Writes what has been added. It gives the error that stopped that, if one did, and never rejects. */
-  flush(): Promise<unknown> {
-    this.settler.write();
-    return this.#entry?.written.promise ?? Promise.resolve();
-  }
-
-  #open(): Entry {
-    const last = this.#entry;
-    if (last && !last.isSent && last.cost < CALL_COST) return last;
-    const settlement = openSettlement(this.take, (last?.settlement.number ?? 0) + 1, this.isRecovery);
-    settlement.alone = this.#alone;
-    this.#entry = this.settler.enqueue(this, settlement);
-    return this.#entry;
-  }
-}
-
-function costOf({ line, extras }: Envelope, move: Move): number {
-  if (move.kind !== 'success') return (move.kind === 'file' ? 4 : 15) + line.length / 500;
-  const length = typeof move.encoded === 'string' ? move.encoded.length : 0;
-  return (extras.unique || extras.relay ? 5 : 1) + length / 500;
 }

@@ -1,30 +1,51 @@
 import { randomBytes } from 'node:crypto';
 import { EventEmitter } from 'node:events';
 import { hostname } from 'node:os';
-import PQueue from 'p-queue';
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { within } from '../batch/deferred.js';
 import type { Definition } from '../batch/definition.js';
 import { ClosedError, WorkerLostError } from '../batch/errors.js';
-import type { Broker } from '../broker/broker.js';
-import { FOREVER } from '../broker/deadlines.js';
-import { encodeRule, ruleOf } from '../broker/rule.js';
-import { Announcer, type WorkerEvents } from './events.js';
-import { Holdings } from './holdings.js';
-import { LeaseKeeper } from './lease-keeper.js';
+import { NoReplyError } from '../broker/faults.js';
+import type { Broker } from '../store/broker.js';
+import type { StuckBatch } from '../store/snapshot.js';
+import { BufferingConsumer } from './buffering-consumer.js';
+import { Events, type WorkerEvents } from './events.js';
+import type { HeartbeatReply } from './lease-thread.js';
+import { Leases } from './leases.js';
 import { LoopWatch } from './loop-watch.js';
+import { Membership, type WorkerParts } from './membership.js';
 import type { WorkerSettings } from './options.js';
-import type { Service, ServiceContext } from './service.js';
-import { Slots } from './slots.js';
-import { TaskServer } from './task-server.js';
+import { Memory, Slots, Suspects } from './slots.js';
 
 /** What a worker needs from its app. */
 export interface WorkerHost {
   readonly broker: Broker;
-  /** The tasks to serve, as they stand when the worker starts. */
+  /** The tasks to serve, as they stand now. */
   tasks(): Definition[];
-  services(context: ServiceContext): Service[];
+  services(context: ServiceContext): Promise<Service[]>;
   /** Called once the worker has stopped. */
   onStopped(): void;
+}
+
+/** Something that runs for as long as a worker does. */
+export interface Service {
+  /** If it rejects, so does the worker's `start()`. */
+  start(): Promise<void>;
+  /** Called when the app may have gained a task or a schedule. */
+  refresh(): Promise<void>;
+  /** Called once the worker's last outcomes are stored, also after a failed start. It has a few seconds. */
+  stop(): Promise<void>;
+}
+
+/** What a service is told of its worker. */
+export interface ServiceContext {
+  readonly broker: Broker;
+  readonly workerId: string;
+  readonly leaseMs: number;
+  /** The tasks that the worker serves. */
+  taskNames(): string[];
+  /** Emits the worker's `error` event. */
+  onError(error: unknown): void;
 }
 
 const POLL_MS = 5_000;
@@ -39,20 +60,34 @@ export class Worker extends EventEmitter<WorkerEvents> {
   readonly id = `${hostname().replace(/[^\w-].*/, '')}-${process.pid}-${randomBytes(4).toString('hex')}`;
   readonly #host: WorkerHost;
   readonly #settings: WorkerSettings;
-  readonly #events: Announcer;
-  readonly #servers = new Map<string, TaskServer>();
+  readonly #parts: WorkerParts;
+  readonly #consumers = new Map<string, BufferingConsumer>();
   #services: Service[] = [];
-  #leases: LeaseKeeper | undefined;
-  #poller: NodeJS.Timeout | undefined;
+  #leases: Leases | undefined;
+  #timers: NodeJS.Timeout[] = [];
   #starting: Promise<void> | undefined;
+  #refreshing: Promise<void> = Promise.resolve();
   #stopping: Promise<void> | undefined;
+  #wasStuck = false;
+  /** It doubles with each warning, so that a worker whose batches are simply long does not fill its log. */
+  #warnsAfterSeconds = 0;
 
   /** @internal */
   constructor(host: WorkerHost, settings: WorkerSettings) {
     super();
     this.#host = host;
     this.#settings = settings;
-    this.#events = new Announcer(this, host.broker.settings.logger);
+    const memory = new Memory();
+    this.#parts = {
+      id: this.id,
+      leaseMs: settings.leaseMs,
+      broker: host.broker,
+      events: new Events(this, host.broker.settings.logger),
+      slots: new Slots(settings.concurrency, memory),
+      memory,
+      suspects: new Suspects(),
+      loop: new LoopWatch(),
+    };
   }
 
   /** How many batches it runs at once. */
@@ -62,7 +97,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
 
   /** The names of the tasks that it serves. */
   get tasks(): string[] {
-    return this.#servers.size > 0 ? [...this.#servers.keys()] : this.#host.tasks().map((task) => task.name);
+    return this.#consumers.size > 0 ? [...this.#consumers.keys()] : this.#host.tasks().map((task) => task.name);
   }
 
   /** Whether it has started, is not stopping, and can reach Redis. */
@@ -70,12 +105,28 @@ export class Worker extends EventEmitter<WorkerEvents> {
     return !this.#stopping && this.#host.broker.connection.isReady && this.#leases?.isHealthy === true;
   }
 
+  /**
+   * Its running batches, oldest first, if they have held all its slots, or the memory that another batch waits for, for
+   * a lease or longer. Otherwise it is empty.
+   */
+  get stuck(): StuckBatch[] {
+    const nowMs = performance.now();
+    const running = [...this.#consumers.values()].flatMap(({ membership: { task, running } }) =>
+      running.map(({ run: { flushed }, takenAtMs }) => {
+        return { task: task.name, id: flushed.id, size: flushed.envelopes.length, seconds: (nowMs - takenAtMs) / 1000 };
+      }),
+    );
+    const { leaseMs, loop, memory } = this.#parts;
+    const holdsSlots = running.length >= this.concurrency && nowMs - loop.lastStartAtMs >= leaseMs;
+    return holdsSlots || memory.waitedMs >= leaseMs ? running.sort((a, b) => b.seconds - a.seconds) : [];
+  }
+
   /** Connects and starts taking batches. It rejects at once if Redis is away or unfit, and may then be called again. */
   async start(): Promise<void> {
     if (this.#stopping) throw new ClosedError('a worker that was stopped cannot start again. Make a new one.');
     this.#starting ??= this.#start().catch(async (error) => {
       await this.#shutDown();
-      this.#servers.clear();
+      this.#consumers.clear();
       this.#starting = undefined;
       throw error;
     });
@@ -93,69 +144,138 @@ export class Worker extends EventEmitter<WorkerEvents> {
     return this.#stopping;
   }
 
+  /**
+   * Takes up the tasks and schedules that the app has gained since the start.
+   * @internal
+   */
+  refresh(): void {
+    // One that has not started, or fails to, reads them all when it does.
+    const started = this.#starting?.then(
+      () => true,
+      () => false,
+    );
+    this.#refreshing = this.#refreshing.then(async () => {
+      try {
+        if (!(await started) || this.#stopping) return;
+        const added = this.#host.tasks().filter(({ name }) => !this.#consumers.has(name));
+        for (const task of added) {
+          const consumer = await this.#join(task);
+          if (this.#stopping) return await consumer.membership.leave();
+          await consumer.start();
+        }
+        for (const service of this.#services) await service.refresh();
+      } catch (error) {
+        if (!(error instanceof NoReplyError)) this.#parts.events.error(error);
+        setTimeout(() => this.refresh(), POLL_MS).unref();
+      }
+    });
+  }
+
   async #start(): Promise<void> {
-    const { broker } = this.#host;
-    const { concurrency, leaseMs } = this.#settings;
+    const { broker, leaseMs, events } = this.#parts;
+    const { prefix, resultExpiresMs } = broker.settings;
     const tasks = this.#host.tasks();
-    const onError = this.#events.error;
-    const info = { id: this.id, hostname: hostname(), pid: process.pid, concurrency, startedAtMs: Date.now() };
-    this.#leases = new LeaseKeeper(
-      { address: broker.address, prefix: broker.settings.prefix, leaseMs, info, tasks: tasks.map((task) => task.name) },
-      { onError, onFindings: (task, findings) => this.#poller && this.#servers.get(task)?.actOn(findings) },
+    const { id, concurrency } = this;
+    const info = { id, hostname: hostname(), pid: process.pid, concurrency, startedAtMs: Date.now() };
+    this.#leases = new Leases(
+      { address: broker.address, settings: { prefix, resultExpiresMs, replicas: 0 }, leaseMs, info },
+      { onError: events.error, onReply: (task, reply) => this.#actOn(task, reply) },
     );
     await broker.connection.connect();
 
-    const shared = { broker, events: this.#events, slots: new Slots(concurrency), loop: new LoopWatch() };
-    const suspects = new PQueue({ concurrency: 1 });
-    const joins = tasks.map(async (task) => {
-      const taker = { id: this.id, leaseMs, rule: encodeRule(ruleOf(task)), deadline: FOREVER };
-      const store = broker.store(task.name);
-      const server = new TaskServer({
-        ...shared,
-        suspects,
-        task,
-        taker,
-        store,
-        holdings: new Holdings(store, this.id),
-      });
-      await server.join();
-      this.#servers.set(task.name, server);
-    });
+    const joins = tasks.map((task) => this.#join(task));
     await Promise.allSettled(joins);
     await Promise.all(joins);
     // No batch is taken until its lease can be renewed.
     await this.#leases.start();
-    this.#services = this.#host.services({ broker, workerId: this.id, leaseMs, tasks, onError });
+    const context = { broker, workerId: id, leaseMs, taskNames: () => this.tasks, onError: events.error };
+    this.#services = await this.#host.services(context);
     for (const service of this.#services) await service.start();
-    this.#poller = setInterval(() => this.#forEachTask((server) => server.poll()), POLL_MS);
-    await this.#forEachTask((server) => server.start());
+    this.#timers = [setInterval(() => this.#poll(), POLL_MS), setInterval(() => this.#checkStuck(), leaseMs / 3)];
+    await this.#forEachTask((consumer) => consumer.start());
+  }
+
+  async #join(task: Definition): Promise<BufferingConsumer> {
+    const membership = new Membership(task, this.#parts);
+    await membership.join();
+    const consumer = new BufferingConsumer(membership);
+    this.#consumers.set(task.name, consumer);
+    this.#leases?.add({ name: task.name, seenSerial: membership.seenSerial });
+    return consumer;
+  }
+
+  #actOn(task: string, { wasForgotten, shouldTake, shouldRecover, lostSerial }: HeartbeatReply): void {
+    const consumer = this.#consumers.get(task);
+    if (!consumer || this.#timers.length === 0) return;
+    const { membership } = consumer;
+    // Redis answers each of these with whether the take is lost, which aborts its batches' signals.
+    if (wasForgotten) for (const { take } of membership.running) take.open();
+    // A report needs no slot, so it does not wait for a take.
+    if (lostSerial) membership.report(lostSerial).catch(this.#parts.events.error);
+    if (wasForgotten || shouldTake) consumer.wake();
+    if (shouldRecover) void membership.recover();
+  }
+
+  /** The slow poll, for a wake that was missed or a settle that Redis lost. */
+  #poll(): void {
+    const { stuck } = this;
+    for (const consumer of this.#consumers.values()) {
+      void consumer.membership.poll(stuck);
+      consumer.wake();
+    }
+  }
+
+  #checkStuck(): void {
+    const { stuck } = this;
+    if (stuck.length > 0 || this.#wasStuck) this.#poll();
+    this.#wasStuck = stuck.length > 0;
+    const seconds = stuck[0]?.seconds ?? 0;
+    if (seconds <= this.#warnsAfterSeconds) return;
+    this.#warnsAfterSeconds = 2 * seconds;
+    const list = stuck
+      .slice(0, 10)
+      .map((batch) => `${batch.id} of ${JSON.stringify(batch.task)} (${Math.round(batch.seconds)} s)`);
+    this.#host.broker.settings.logger.warn(
+      `this worker has no room for another batch, because these have not ended: ${list.join(', ')}. ` +
+        'If these handlers should have returned, give their tasks a timeLimit and have them follow batch.signal.',
+      { stuck },
+    );
   }
 
   async #shutDown(): Promise<void> {
     const { shutdownTimeoutMs } = this.#settings;
-    clearInterval(this.#poller);
-    this.#poller = undefined;
+    const onError = this.#parts.events.error;
+    for (const timer of this.#timers.splice(0)) clearInterval(timer);
     const abort = (): unknown =>
-      this.#forEachTask((server) => server.abort(new WorkerLostError('the worker is shutting down.')));
+      this.#forEachTask(({ membership }) => {
+        for (const { run } of membership.running) run.abort(new WorkerLostError('the worker is shutting down.'));
+      });
     const aborter = setTimeout(abort, shutdownTimeoutMs - Math.min(ABORT_LEAD_MS, shutdownTimeoutMs / 5));
-    await within(
-      shutdownTimeoutMs,
-      this.#forEachTask((server) => server.finish()),
-    );
+    const stops = new Map<BufferingConsumer, Promise<void>>();
+    const finish = async (consumer: BufferingConsumer): Promise<void> => {
+      stops.set(consumer, consumer.stop());
+      // A take that was accepted just before the stop starts its batches within this turn.
+      await nextTurn();
+      await consumer.membership.idle();
+      await consumer.membership.settler.drain();
+    };
+    await within(shutdownTimeoutMs, this.#forEachTask(finish));
     clearTimeout(aborter);
 
     // Heartbeats stop first, or one could bring the worker back after it left. Services stop last, since they may
     // have outcomes to pass on.
     await this.#leases?.stop();
-    const onError = this.#events.error;
-    await within(
-      LEAVE_MS,
-      this.#forEachTask((server) => server.leave().catch(onError)),
-    );
+    const leave = async (consumer: BufferingConsumer): Promise<void> => {
+      consumer.stopListening();
+      for (const { run } of consumer.membership.running) run.abandon();
+      await stops.get(consumer);
+      await consumer.membership.leave().catch(onError);
+    };
+    await within(LEAVE_MS, this.#forEachTask(leave));
     await within(LEAVE_MS, Promise.all(this.#services.splice(0).map((service) => service.stop().catch(onError))));
   }
 
-  #forEachTask(act: (server: TaskServer) => unknown): Promise<unknown> {
-    return Promise.all([...this.#servers.values()].map(act));
+  #forEachTask(act: (consumer: BufferingConsumer) => unknown): Promise<unknown> {
+    return Promise.all([...this.#consumers.values()].map(act));
   }
 }

@@ -1,85 +1,251 @@
-import type { App, DeadLetter, Result } from 'sheaf';
-import type { Entry } from './journal.js';
+// Sets what Redis says at the end against what was sent, what was steered and what handlers noted.
+import type { DeadLetter, Result } from 'sheaf';
+import { LEASE_MS } from './faults.js';
+import type { Journal, Span } from './journal.js';
+import type { Operator } from './operator.js';
 import type { Accepted } from './producer.js';
-import { SHARES } from './workload.js';
+import { countdownOf } from './workload.js';
 
-/** What became of the accepted requests. */
+/** All that is known once a run is over. */
+export interface Evidence {
+  readonly acksLate: boolean;
+  readonly accepted: readonly Accepted[];
+  readonly operator: Operator;
+  readonly letters: readonly DeadLetter[];
+  readonly journal: Journal;
+  /** When each worker that was ended on purpose was signalled, by its process id. */
+  readonly endedAtMs: ReadonlyMap<number, number>;
+  readonly absences: readonly (Span & { pid: number })[];
+  /** The times whose writes Redis may have lost. */
+  readonly rollbacks: readonly Span[];
+}
+
+/** What became of the accepted requests. Each has one of the five fates from `succeeded` to `unaccounted`. */
 export interface Accounts {
   accepted: number;
   /** SUCCESS with the right value, after a handler saw it, and with no dead letter. */
   succeeded: number;
-  /** FAILURE, and kept with its arguments as the dead letter of a worker that was really ended. */
+  /** REVOKED, by a call that can have reached it. */
+  revoked: number;
+  /** FAILURE, and kept as a dead letter that may have run: its worker was really ended, or Redis lost writes. */
   lost: number;
-  /** Neither. */
+  /** Unknown to Redis, which accepted it after a snapshot that it went back to. */
+  vanished: number;
   unaccounted: number;
-  /** The first few of those. */
+  /** The first few that are unaccounted for. */
   examples: string[];
-  /** Runs of a request beyond the first, other than retries. */
+  /** The lost requests that no handler saw. */
+  lostUnseen: number;
+  /** Those of the revoked requests that a purge ended. */
+  purged: number;
+  /** The requests that succeeded after their planned failure. */
+  replayed: number;
+  /** Runs that no retry, replay or second call asked for. */
   duplicates: number;
+  /** Own ids that Redis took for new while it had them. */
+  idsAcceptedTwice: number;
+  /** How far the counts that purges gave are from what they did. */
+  purgeMiscount: number;
   /** Requests that a checkpoint confirmed, and that were then reported lost or confirmed again. */
   undoneCheckpoints: number;
+  /** Exclusive batches that began while another held their lock, and no fault explains it. */
+  overlaps: string[];
+  /** The same, where one of the two workers may have been away for longer than its lease. */
+  excusedOverlaps: number;
   ticks: number;
   duplicateTicks: number;
-  refusals: string[];
 }
 
-/** The dead letters of every task that requests are sent to. */
-export async function readDeadLetters(app: App): Promise<DeadLetter[]> {
-  const letters: DeadLetter[] = [];
-  for (const name of Object.keys(SHARES)) {
-    let cursor: string | undefined;
-    do {
-      const page = await app.taskNamed(name).deadLetters.list({ limit: 1_000, cursor });
-      letters.push(...page.items);
-      cursor = page.cursor;
-    } while (cursor);
-  }
-  return letters;
+interface Run {
+  readonly pid: number;
+  readonly atMs: number;
+  readonly attempt: number | 'last';
 }
 
-/** Whether a letter is for a request that one of these processes held. A worker's id has its process id. */
-export function wasLostBy({ error }: DeadLetter, pids: ReadonlySet<number>): boolean {
-  return error.name === 'WorkerLostError' && pids.has(Number(/-(\d+)-\w+ died/.exec(error.message)?.[1]));
+/** One request, with all that is known of it. */
+interface Case {
+  readonly number: number;
+  readonly accepted: Accepted;
+  readonly result: Result;
+  readonly letter: DeadLetter | undefined;
+  readonly runs: readonly Run[];
 }
 
-/** Sets what Redis says of each accepted request against what handlers noted. */
-export async function settleAccounts(
-  accepted: readonly Accepted[],
-  letters: readonly DeadLetter[],
-  journal: readonly Entry[],
-  endedPids: ReadonlySet<number>,
-): Promise<Accounts> {
-  const runs = journal.flatMap((entry) => ('ran' in entry ? entry.ran : []));
-  const checkpointed = journal.flatMap((entry) => ('checkpointed' in entry ? entry.checkpointed : []));
-  const ticks = journal.flatMap((entry) => ('tick' in entry ? entry.tick : []));
-  const seen = new Set(runs.map(([number]) => number));
+const FATES = ['succeeded', 'revoked', 'lost', 'vanished'] as const;
+
+/** Whether a letter is one that a fault of this run explains. A worker's id has its process id. */
+export function isExplained(letter: DeadLetter, faults: Pick<Evidence, 'endedAtMs' | 'rollbacks'>): boolean {
+  if (letter.error.name !== 'WorkerLostError' || !letter.mayHaveRun) return false;
+  return faults.rollbacks.length > 0 || faults.endedAtMs.has(Number(/-(\d+)-\w+ died/.exec(letter.error.message)?.[1]));
+}
+
+/** Gives each accepted request its fate, and checks the rest of the journal. */
+export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
+  const { journal, letters } = evidence;
   const letterOf = new Map(letters.map((letter) => [letter.args[0], letter]));
+  const runsOf = new Map<number, Run[]>();
+  for (const { pid, atMs, requests } of journal.ran) {
+    for (const [number, attempt] of requests)
+      runsOf.set(number, [...(runsOf.get(number) ?? []), { pid, atMs, attempt }]);
+  }
 
-  const fateOf = (number: number, { state, value }: Result): 'succeeded' | 'lost' | 'unaccounted' => {
-    const letter = letterOf.get(number);
-    if (letter) return state === 'FAILURE' && wasLostBy(letter, endedPids) ? 'lost' : 'unaccounted';
-    return state === 'SUCCESS' && value === number && seen.has(number) ? 'succeeded' : 'unaccounted';
-  };
-  const counts = { accepted: 0, succeeded: 0, lost: 0, unaccounted: 0 };
+  const fates = { succeeded: 0, revoked: 0, lost: 0, vanished: 0, unaccounted: 0 };
+  const counts = { accepted: 0, lostUnseen: 0, purged: 0, replayed: 0, duplicates: 0, idsAcceptedTwice: 0 };
   const examples: string[] = [];
-  for (const { firstNumber, read } of accepted) {
-    for (const [offset, result] of (await read()).entries()) {
-      const fate = fateOf(firstNumber + offset, result);
+  for (const accepted of evidence.accepted) {
+    if (!mayBeNewAgain(accepted, evidence)) counts.idsAcceptedTwice += accepted.sentAgain?.accepted ?? 0;
+    for (const [offset, result] of (await accepted.read()).entries()) {
+      const number = accepted.firstNumber + offset;
+      const runs = runsOf.get(number) ?? [];
+      const request = { number, accepted, result, letter: letterOf.get(number), runs };
+      const verdict = judgeSteering(request, evidence) ?? judge(request, evidence);
+      const fate = FATES.find((name) => name === verdict) ?? 'unaccounted';
+      fates[fate]++;
       counts.accepted++;
-      counts[fate]++;
+      counts.duplicates += countDuplicates(request, evidence);
+      if (fate === 'lost' && runs.length === 0) counts.lostUnseen++;
+      if (result.state === 'REVOKED' && accepted.task === 'purged') counts.purged++;
+      if (fate === 'succeeded' && hadPlannedFailure(request)) counts.replayed++;
       if (fate !== 'unaccounted' || examples.length === 5) continue;
-      examples.push(`request ${firstNumber + offset} is ${result.state} ${result.error?.message ?? ''}`.trim());
+      examples.push(`request ${number} of ${accepted.task} is ${result.state}, and ${verdict}`);
     }
   }
+
+  const kept = journal.checkpointed.filter((checkpoint) => !mayBeUndone(checkpoint, evidence));
+  const checkpointed = kept.flatMap(({ numbers }) => numbers);
   return {
     ...counts,
+    ...fates,
     examples,
-    duplicates: repeatsIn(runs.map(String)),
+    purgeMiscount: countPurgeError(counts.purged, evidence),
     undoneCheckpoints: repeatsIn(checkpointed) + checkpointed.filter((number) => letterOf.has(number)).length,
-    ticks: ticks.length,
-    duplicateTicks: repeatsIn(ticks),
-    refusals: [...new Set(journal.flatMap((entry) => ('refusal' in entry ? entry.refusal : [])))],
+    ...findOverlaps(evidence),
+    ticks: journal.tick.length,
+    duplicateTicks: repeatsIn(journal.tick.map(({ schedule, scheduledAt }) => `${schedule} ${scheduledAt}`)),
   };
+}
+
+/** Gives a request's fate, or else what is wrong. */
+function judge({ number, accepted, result, letter, runs }: Case, evidence: Evidence): string {
+  if (letter) {
+    const isLost = result.state === 'FAILURE' && isExplained(letter, evidence);
+    return isLost ? 'lost' : `its dead letter says: ${letter.error.message}`;
+  }
+  const finishes = runs.filter(({ attempt }) => attempt === 'last');
+  switch (result.state as string) {
+    case 'SUCCESS':
+      if (finishes.length === 0) return 'no handler finished it';
+      return result.value === number ? 'succeeded' : `its value is ${result.value}`;
+    case 'REVOKED': {
+      if (!mayBeRevoked(number, accepted, evidence)) return 'nobody revoked it';
+      // Its take, which is what Redis would remember, came at most a lease before the handler was called.
+      const isForgotten = ({ atMs }: Run): boolean => mayBeUndone({ fromMs: atMs - LEASE_MS, toMs: atMs }, evidence);
+      return evidence.acksLate || finishes.every(isForgotten) ? 'revoked' : 'a handler finished it';
+    }
+    // A handle takes an id that Redis once had, and has no more, for one whose result has expired.
+    case 'EXPIRED':
+    case 'PENDING': {
+      const sends = [accepted.sent, accepted.sentAgain ?? accepted.sent];
+      return sends.every((span) => mayBeUndone(span, evidence)) ? 'vanished' : 'Redis cannot have lost it';
+    }
+    default:
+      return 'it has no dead letter';
+  }
+}
+
+/** Says what is wrong, if a steering call that gave an answer, and that Redis has kept, did not do what it said. */
+function judgeSteering({ number, accepted, result, runs }: Case, evidence: Evidence): string | undefined {
+  const revoke = evidence.operator.revokes.get(number);
+  // Redis may have lost the request itself, but not after it has kept a revoke of it.
+  if (revoke?.answer === true && !mayBeUndone(revoke, evidence)) {
+    if (result.state !== 'REVOKED') return 'revoke() gave true';
+    // With acksLate, a worker that comes back may still start a batch that was taken from it meanwhile.
+    const isStale = ({ pid, atMs }: Run): boolean => evidence.acksLate && mayHaveLostLease(pid, atMs, evidence);
+    if (runs.some((run) => run.atMs > revoke.toMs && !isStale(run))) return 'it ran after revoke() gave true';
+  }
+  if (accepted.task !== 'purged' || result.state === 'REVOKED' || mayBeUndone(accepted.sent, evidence))
+    return undefined;
+  const dueAtMs = accepted.sent.fromMs + (countdownOf(accepted.task, number) ?? 0) * 1000;
+  const wasDelayedThroughout = (purge: Span): boolean => accepted.sent.toMs < purge.fromMs && purge.toMs < dueAtMs;
+  return surePurges(evidence).some(wasDelayedThroughout) ? 'a purge passed it over' : undefined;
+}
+
+/** A `revoke()` that gave false counts too, since it keeps a running request from being retried or handed back. */
+function mayBeRevoked(number: number, { task, sent }: Accepted, { operator }: Evidence): boolean {
+  return task === 'purged' ? operator.purges.some(({ toMs }) => toMs > sent.fromMs) : operator.revokes.has(number);
+}
+
+function surePurges(evidence: Evidence): Operator['purges'] {
+  return evidence.operator.purges.filter((purge) => purge.answer !== undefined && !mayBeUndone(purge, evidence));
+}
+
+/** The purges ended at least what the sure ones counted, and exactly that if all are sure. */
+function countPurgeError(purged: number, evidence: Evidence): number {
+  const sure = surePurges(evidence);
+  const uncounted = purged - sure.reduce((sum, { answer = 0 }) => sum + answer, 0);
+  return sure.length === evidence.operator.purges.length ? Math.abs(uncounted) : Math.max(-uncounted, 0);
+}
+
+function hadPlannedFailure({ accepted, runs }: Case): boolean {
+  return accepted.task === 'flaky' && runs.some(({ attempt }) => attempt !== 'last');
+}
+
+/** Each attempt runs once, and once more for each call that asked for the request after Redis had lost an earlier one. */
+function countDuplicates(request: Case, evidence: Evidence): number {
+  const { number, accepted, runs } = request;
+  const replays = evidence.operator.replays.get(number) ?? [];
+  const newAgain = mayBeNewAgain(accepted, evidence) ? 1 : 0;
+  const allowed = 1 + newAgain + replays.filter((replay) => mayBeUndone(replay, evidence)).length;
+  let duplicates = 0;
+  for (const attempt of new Set(runs.map((run) => run.attempt))) {
+    duplicates += Math.max(runs.filter((run) => run.attempt === attempt).length - allowed, 0);
+  }
+  if (!hadPlannedFailure(request) || newAgain) return duplicates;
+  // A second run of a planned failure succeeds, so only its time tells it from a replay.
+  const askedAtMs = replays[0]?.fromMs ?? evidence.operator.replayedAllAtMs;
+  return duplicates + (runs.some(({ attempt, atMs }) => attempt === 'last' && atMs < askedAtMs) ? 1 : 0);
+}
+
+/** Whether Redis may have lost these own ids before the second call with them. */
+function mayBeNewAgain({ sent, sentAgain }: Accepted, { rollbacks }: Evidence): boolean {
+  // Redis is back only after a rollback's end, so a call that it answered by then came before the loss.
+  return rollbacks.some(
+    (rollback) => meets(sent, rollback) && sentAgain !== undefined && sentAgain.toMs > rollback.toMs,
+  );
+}
+
+function findOverlaps(evidence: Evidence): Pick<Accounts, 'overlaps' | 'excusedOverlaps'> {
+  const { locked, unlocked } = evidence.journal;
+  const endOf = new Map(unlocked.map(({ pid, batch, atMs }) => [`${pid} ${batch}`, atMs]));
+  const holders = new Map<string, { pid: number; toMs: number }[]>();
+  const found = { overlaps: [] as string[], excusedOverlaps: 0 };
+  for (const { pid, batch, lock, atMs } of locked.toSorted((a, b) => a.atMs - b.atMs)) {
+    const others = (holders.get(lock) ?? []).filter(({ toMs }) => toMs > atMs);
+    for (const other of others) {
+      if ([pid, other.pid].some((either) => mayHaveLostLease(either, atMs, evidence))) found.excusedOverlaps++;
+      else found.overlaps.push(lock);
+    }
+    // A batch that never ended ran until its worker was ended.
+    const toMs = endOf.get(`${pid} ${batch}`) ?? evidence.endedAtMs.get(pid) ?? atMs;
+    holders.set(lock, [...others, { pid, toMs }]);
+  }
+  return found;
+}
+
+/** A lease cannot run out in less than half its length. A worker has found out by a lease after it is back. */
+function mayHaveLostLease(pid: number, atMs: number, { absences }: Evidence): boolean {
+  return absences.some(
+    (away) => away.pid === pid && Math.min(atMs, away.toMs) > away.fromMs + LEASE_MS / 2 && atMs < away.toMs + LEASE_MS,
+  );
+}
+
+/** Whether Redis may have lost a write that was made in this time. */
+function mayBeUndone(span: Span, { rollbacks }: Evidence): boolean {
+  return rollbacks.some((rollback) => meets(span, rollback));
+}
+
+function meets(a: Span, b: Span): boolean {
+  return a.fromMs <= b.toMs && b.fromMs <= a.toMs;
 }
 
 function repeatsIn(values: readonly unknown[]): number {

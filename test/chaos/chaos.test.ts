@@ -16,9 +16,17 @@ function chaos(...flags) {
 const PASSED = { broken: [], exitCode: 0, accepted: 10_000, unaccounted: 0 };
 
 test('a short chaos run has no duplicates and accounts for every request', { timeout: 300_000 }, async () => {
-  expect(await chaos('--seed=1')).toMatchObject({ ...PASSED, duplicates: 0 });
+  const report = await chaos('--seed=1');
+  expect(report).toMatchObject({ ...PASSED, duplicates: 0, vanished: 0 });
+  expect(Math.min(report.revoked - report.purged, report.purged, report.replayed)).toBeGreaterThan(0);
 });
 
-test('a short chaos run with acksLate ends every request as SUCCESS', { timeout: 300_000 }, async () => {
-  expect(await chaos('--seed=2', '--acks-late')).toMatchObject({ ...PASSED, succeeded: 10_000 });
+test('a short chaos run with acksLate loses no request', { timeout: 300_000 }, async () => {
+  expect(await chaos('--seed=2', '--acks-late')).toMatchObject({ ...PASSED, lost: 0, vanished: 0 });
+});
+
+test('a short chaos run on a Redis that restarts from snapshots has no duplicates', { timeout: 300_000 }, async () => {
+  const report = await chaos('--seed=3', '--snapshots');
+  expect(report).toMatchObject({ ...PASSED, duplicates: 0, duplicateTicks: 0 });
+  expect(report.lostWritesLines).toBeGreaterThan(0);
 });

@@ -1,88 +1,145 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { RedisProxy } from '../support/proxy.js';
+import type { Command, Match, RedisProxy } from '../support/proxy.js';
 import type { Machine } from './fleet.js';
+import { nowMs } from './journal.js';
 import type { Random } from './random.js';
+import type { ChaosRedis } from './redis.js';
+import { VERSIONS } from './workload.js';
 
 /** The workers' lease. Faults last from a fraction of it to more than twice it. */
 export const LEASE_MS = 1_000;
+export const LONGEST_FAULT_MS = 2.5 * LEASE_MS;
 // A trap that no command springs by then is not counted as a fault.
 const TRAP_MS = 2_000;
+// After a restart from a snapshot, workers are left in touch for this long, to say what they have run.
+const REPORT_MS = 3_000;
 
 /** What faults can strike. */
 export interface Targets {
-  readonly redis: { kill(): Promise<void>; start(): Promise<void> };
+  readonly redis: ChaosRedis;
   readonly machines: readonly Machine[];
-  /** The producers' way to Redis. */
-  readonly producers: RedisProxy;
+  /** The producer's way to Redis, and the operator's. */
+  readonly producer: RedisProxy;
+  readonly operator: RedisProxy;
 }
 
 /** One fault. `strike` resolves once it is over, with false if it never happened. */
 export interface Fault {
   readonly name: string;
-  /** It suffers one fault at a time. */
-  readonly target: object;
+  /** Each of them suffers one fault at a time. */
+  readonly targets: readonly object[];
   strike(): Promise<boolean>;
 }
 
 const WORKER_SCRIPTS = ['take', 'take', 'take', 'settle', 'settle', 'tick', 'heartbeat'];
 
-/** Draws the next fault. */
-export function drawFault({ redis, machines, producers }: Targets, random: Random): Fault {
+const isOnTask =
+  (task: string) =>
+  ({ args }: Command): boolean =>
+    args.some((arg) => arg.includes(`{${task}`));
+// Purges and replays are rare among the operator's calls, so some traps wait for their tasks.
+const STEERING_CALLS = [isOnTask(''), isOnTask('purged'), isOnTask('flaky')];
+
+/** Draws the next fault. A Redis with snapshots only meets none that ends a worker, or keeps one away at a restart. */
+export function drawFault({ redis, machines, producer, operator }: Targets, random: Random): Fault {
   const machine = random.pick(machines);
-  const [target, proxy, script] =
-    random.between(0, 3) === 0
-      ? [producers, producers, 'enqueue']
-      : [machine, machine.proxy, random.pick(WORKER_SCRIPTS)];
+  const onWorker = [machine.proxy, random.pick(WORKER_SCRIPTS)] as const;
+  const [proxy, script] = random.pick<readonly [RedisProxy, Match]>([
+    [producer, 'enqueue'],
+    [operator, random.pick(STEERING_CALLS)],
+    onWorker,
+    onWorker,
+    onWorker,
+  ]);
   const outage = random.pick(['refuse', 'silence'] as const);
-  const lastsMs = random.between(LEASE_MS / 5, LEASE_MS * 2.5);
-  const fault = (name: string, victim: object, strike: () => Promise<unknown>): Fault => ({
+  const lastsMs = random.between(LEASE_MS / 5, LONGEST_FAULT_MS);
+  const version = random.pick(VERSIONS);
+  const saves = random.between(0, 3) > 0;
+  const [untilSaveMs, sinceSaveMs] = [random.between(0, 1_000), random.between(100, 1_500)];
+
+  const fault = (name: string, targets: object[], strike: () => Promise<unknown>): Fault => ({
     name,
-    target: victim,
+    targets,
     strike: async () => (await strike()) !== false,
   });
   const sprung = <Caught>(trap: Promise<Caught>, on = proxy): Promise<Caught | undefined> =>
     Promise.race([trap, sleep(TRAP_MS, undefined, { ref: false })]).finally(() => on.disarm());
+  /** A fault that keeps whoever is behind a proxy away from Redis. `begin` gives false if it could not. */
+  const absence = (name: string, way: RedisProxy, begin: () => unknown, end: () => void): Fault => {
+    const isWorker = way === machine.proxy;
+    const holdsRedis = isWorker && redis.hasSnapshotsOnly;
+    return fault(name, holdsRedis ? [way, redis] : [way], async () => {
+      if ((await begin()) === false) return false;
+      const fromMs = nowMs();
+      await sleep(lastsMs);
+      end();
+      if (isWorker) machine.noteAbsence(fromMs);
+      if (!holdsRedis) return true;
+      // A connection that went silent would keep the worker away for seconds more.
+      way.cut();
+      return sleep(LEASE_MS);
+    });
+  };
 
-  const kill = fault('worker killed', machine, async () => {
-    // A worker that is storing outcomes has work to lose.
-    await sprung(machine.proxy.next('settle'), machine.proxy);
-    await machine.replace('SIGKILL');
-  });
-  const dropReply = fault('reply dropped', target, async () => (await sprung(proxy.dropReply(script))) !== undefined);
-  return random.pick([
-    kill,
-    kill,
+  const dropReply = fault('reply dropped', [proxy], async () => (await sprung(proxy.dropReply(script))) !== undefined);
+  const survivable = [
     dropReply,
     dropReply,
-    fault('worker stopped', machine, () => machine.replace('SIGTERM')),
-    fault('worker frozen', machine, async () => {
-      machine.signal('SIGSTOP');
-      await sleep(lastsMs);
-      machine.signal('SIGCONT');
-    }),
-    fault('connections cut', target, async () => proxy.cut()),
-    fault('network down', target, async () => {
-      proxy[outage]();
-      await sleep(lastsMs);
-      proxy.restore();
-    }),
-    fault('reply dropped, network down', target, async () => {
-      const dropped = await sprung(proxy.dropReply(script, 'refuse'));
-      if (dropped) await sleep(lastsMs);
-      proxy.restore();
-      return dropped !== undefined;
-    }),
-    fault('command delivered late', target, async () => {
+    absence(
+      'worker frozen',
+      machine.proxy,
+      () => machine.signal('SIGSTOP'),
+      () => machine.signal('SIGCONT'),
+    ),
+    fault('connections cut', [proxy], async () => proxy.cut()),
+    absence(
+      'network down',
+      proxy,
+      () => proxy[outage](),
+      () => proxy.restore(),
+    ),
+    absence(
+      'reply dropped, network down',
+      proxy,
+      async () => {
+        if (await sprung(proxy.dropReply(script, 'refuse'))) return true;
+        // The trap may have sprung just as its time ran out.
+        proxy.restore();
+        return false;
+      },
+      () => proxy.restore(),
+    ),
+    fault('command delivered late', [proxy], async () => {
       const held = await sprung(proxy.holdBack(script));
       if (!held) return false;
       proxy.cut();
       await sleep(lastsMs);
       return held.deliver();
     }),
-    fault('Redis killed', redis, async () => {
-      await redis.kill();
-      await sleep(lastsMs / 2);
-      await redis.start();
-    }),
+  ];
+
+  if (redis.hasSnapshotsOnly) {
+    // Only the last snapshot before a kill matters. Without a new one, Redis goes back to the same time again.
+    const rollback = fault('Redis back to a snapshot', [redis], async () => {
+      await sleep(untilSaveMs);
+      if (saves) await redis.save();
+      await sleep(sinceSaveMs);
+      await redis.crash(lastsMs / 2);
+      await sleep(REPORT_MS);
+    });
+    return random.pick([...survivable, rollback, rollback, rollback]);
+  }
+
+  const kill = fault('worker killed', [machine.proxy], async () => {
+    // A worker that is storing outcomes has work to lose.
+    await sprung(machine.proxy.next('settle'), machine.proxy);
+    await machine.replace('SIGKILL', version);
+  });
+  return random.pick([
+    ...survivable,
+    kill,
+    kill,
+    fault('worker stopped', [machine.proxy], () => machine.replace('SIGTERM', version)),
+    fault('Redis killed', [redis], () => redis.crash(lastsMs / 2)),
   ]);
 }

@@ -3,23 +3,26 @@ import { once } from 'node:events';
 import { createRequire } from 'node:module';
 import { join } from 'node:path';
 import type { RedisProxy } from '../support/proxy.js';
+import { nowMs, type Span } from './journal.js';
+import type { Deploy } from './workload.js';
 
 /** The script behind the `jiti` command, which runs a TypeScript file. */
 export const JITI = join(createRequire(import.meta.url).resolve('jiti/package.json'), '../lib/jiti-cli.mjs');
 
 /** What a worker process is started with. */
-export interface WorkerOrders {
+export interface WorkerOrders extends Deploy {
   broker: string;
   /** The journal's folder. */
   journal: string;
-  acksLate: boolean;
   leaseMs: number;
 }
 
 /** A place for one worker process, with its own way to Redis. */
 export class Machine {
-  /** The ids of the processes that were ended on purpose while they worked. Only these may lose requests. */
-  readonly ended = new Set<number>();
+  /** When each process that was ended on purpose was signalled, by its id. Only these may lose requests. */
+  readonly endedAtMs = new Map<number, number>();
+  /** When a process was frozen or cut off. */
+  readonly absences: (Span & { pid: number })[] = [];
   /** The signal or exit code of each process that ended by itself. */
   readonly crashes: string[] = [];
   #child: ChildProcess | undefined;
@@ -27,15 +30,15 @@ export class Machine {
 
   constructor(
     readonly proxy: RedisProxy,
-    private readonly orders: Omit<WorkerOrders, 'broker'>,
+    private readonly orders: Omit<WorkerOrders, 'broker' | 'version'>,
   ) {
     // A frozen process would not notice that its parent is gone.
     process.on('exit', () => this.signal('SIGKILL'));
   }
 
   /** Resolves once the worker has started. */
-  async start(): Promise<void> {
-    const orders: WorkerOrders = { ...this.orders, broker: this.proxy.url };
+  async start(version: Deploy['version']): Promise<void> {
+    const orders: WorkerOrders = { ...this.orders, version, broker: this.proxy.url };
     const child = fork(JITI, [join(import.meta.dirname, 'worker.ts'), JSON.stringify(orders)], {
       stdio: ['ignore', 'ignore', 'inherit', 'ipc'],
     });
@@ -57,9 +60,14 @@ export class Machine {
   }
 
   /** Ends the process, and starts another in its place. */
-  async replace(signal: 'SIGKILL' | 'SIGTERM'): Promise<void> {
-    this.ended.add(this.#child?.pid ?? 0);
+  async replace(signal: 'SIGKILL' | 'SIGTERM', version: Deploy['version']): Promise<void> {
+    this.endedAtMs.set(this.#child?.pid ?? 0, nowMs());
     await this.stop(signal);
-    await this.start();
+    await this.start(version);
+  }
+
+  /** Notes that the process has been away from Redis since `fromMs`. */
+  noteAbsence(fromMs: number): void {
+    this.absences.push({ pid: this.#child?.pid ?? 0, fromMs, toMs: nowMs() });
   }
 }

@@ -1,29 +1,61 @@
 import { openSync, readdirSync, readFileSync, writeSync } from 'node:fs';
 import { join } from 'node:path';
 
+/** The time on a clock that all processes of this machine share. */
+export const nowMs = (): number => Number(process.hrtime.bigint()) / 1e6;
+
+/** A stretch of time on that clock. */
+export interface Span {
+  readonly fromMs: number;
+  readonly toMs: number;
+}
+
 /** What a worker process notes, outside Redis. Requests go by their numbers. */
-export type Entry =
-  /** A handler was given these requests, each with its count of retries. */
-  | { ran: [number: number, retries: number][] }
+interface Entries {
+  /** A handler, called at `atMs`, was given these requests. The last attempt of a request is the one that succeeds. */
+  ran: { atMs: number; requests: [number: number, attempt: number | 'last'][] };
   /** A checkpoint confirmed that these have succeeded. */
-  | { checkpointed: number[] }
-  /** The schedule's tick for this time ran. */
-  | { tick: number }
+  checkpointed: Span & { numbers: number[] };
+  /** A batch of an exclusive task began. `lock` names the task and the key, and `batch` is a count of this process. */
+  locked: { atMs: number; batch: number; lock: string };
+  unlocked: { atMs: number; batch: number };
+  /** A schedule's tick ran. */
+  tick: { schedule: string; scheduledAt: number };
   /** Redis refused a command, which no fault here should cause. */
-  | { refusal: string };
+  refusal: { message: string };
+  /** The worker logged that Redis lost writes. */
+  lostWrites: { message: string };
+}
+
+/** The entries of every process, by kind. */
+export type Journal = { [Kind in keyof Entries]: (Entries[Kind] & { pid: number })[] };
 
 /** Notes an entry before it returns, so that a kill -9 cannot lose it. */
-export type Note = (entry: Entry) => void;
+export type Note = <Kind extends keyof Entries>(kind: Kind, entry: Entries[Kind]) => void;
 
 /** Opens this process's own file in the journal's folder. */
 export function openJournal(folder: string): Note {
   const file = openSync(join(folder, `${process.pid}.jsonl`), 'a');
-  // The newline comes first, so that a write which a kill cuts short spoils no other.
-  return (entry) => void writeSync(file, `\n${JSON.stringify(entry)}`);
+  // A write that a kill cuts short is the file's last, and has no newline.
+  return (kind, entry) => void writeSync(file, `${JSON.stringify({ kind, ...entry })}\n`);
 }
 
 /** Reads what every process noted. */
-export function readJournal(folder: string): Entry[] {
-  const lines = readdirSync(folder).flatMap((name) => readFileSync(join(folder, name), 'utf8').split('\n'));
-  return lines.filter((line) => line.endsWith('}')).map((line) => JSON.parse(line));
+export function readJournal(folder: string): Journal {
+  const journal: Journal = {
+    ran: [],
+    checkpointed: [],
+    locked: [],
+    unlocked: [],
+    tick: [],
+    refusal: [],
+    lostWrites: [],
+  };
+  for (const name of readdirSync(folder)) {
+    for (const line of readFileSync(join(folder, name), 'utf8').split('\n').slice(0, -1)) {
+      const { kind, ...entry } = JSON.parse(line);
+      journal[kind as keyof Journal].push({ ...entry, pid: Number.parseInt(name, 10) });
+    }
+  }
+  return journal;
 }

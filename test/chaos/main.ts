@@ -8,11 +8,14 @@ function wholeNumber(text: string): number {
 }
 
 const { json, ...plan } = new Command('npm run chaos --')
-  .description('Runs requests through crashes and network faults on a private Redis, and accounts for each.')
+  .description(
+    'Runs requests through crashes, deploys, steering and network faults on a private Redis, and accounts for each.',
+  )
   .option('--seed <number>', 'fixes the draw of faults and requests', wholeNumber, 1)
   .option('--requests <count>', 'how many requests to send', wholeNumber, 20_000)
   .option('--faults <count>', 'the least number of faults', wholeNumber, 30)
   .option('--acks-late', 'run every task at least once, instead of at most once', false)
+  .option('--snapshots', 'restart Redis from snapshots while the workers live', false)
   .option('--json', 'print the report as JSON', false)
   .parse()
   .opts<Plan & { json: boolean }>();
@@ -25,11 +28,18 @@ function breaches(report: Report): string[] {
     [report.stuck.length > 0, `tasks are stuck: ${report.stuck.join('; ')}`],
     [!plan.acksLate && report.duplicates > 0, 'requests ran twice'],
     [plan.acksLate && report.lost > 0, 'requests were lost despite acksLate'],
+    [report.idsAcceptedTwice > 0, 'own ids were accepted twice'],
+    [report.purgeMiscount > 0, `the counts that purges gave are off by ${report.purgeMiscount}`],
+    [report.overlaps.length > 0, `exclusive batches overlapped: ${[...new Set(report.overlaps)].join(', ')}`],
     [report.undoneCheckpoints > 0, 'checkpoints were undone'],
     [report.ticks === 0, 'the schedule never ran'],
     [report.duplicateTicks > 0, 'ticks ran twice'],
+    [report.skippedTicks > 0, 'ticks were skipped with no fault'],
+    [plan.snapshots && report.lostWritesLines === 0, 'no worker logged that Redis lost writes'],
+    [!plan.snapshots && report.lostWritesLines > 0, 'a worker logged that Redis lost writes, and it had lost none'],
+    [report.discrepancies.length > 0, `the audit found: ${report.discrepancies.slice(0, 5).join('; ')}`],
     [report.crashes.length > 0, `workers ended by themselves: ${report.crashes.join(', ')}`],
-    [report.refusals.length > 0, `Redis refused commands: ${report.refusals.join('; ')}`],
+    [report.refusals.length > 0, `commands were refused: ${report.refusals.join('; ')}`],
   ];
   return checks.filter(([isBroken]) => isBroken).map(([, what]) => what);
 }
@@ -53,16 +63,31 @@ if (json) {
       .map(([name, count]): [string, number] => [`  ${name}`, count]),
     ['accepted', report.accepted],
     ['  succeeded', report.succeeded],
-    ['  dead letters of lost workers', report.lost],
+    ['    after a replay', report.replayed],
+    ['  revoked', report.revoked],
+    ['    by a purge', report.purged],
+    ['  dead letters that may have run', report.lost],
+    ['    that never ran', report.lostUnseen],
+    ['  sent after a snapshot, and gone', report.vanished],
     ['  unaccounted', report.unaccounted],
     [plan.acksLate ? 'duplicates (allowed)' : 'duplicates', report.duplicates],
+    ['own ids accepted twice', report.idsAcceptedTwice],
+    ['exclusive batches overlapping', report.overlaps.length],
+    ['  more, past a lease (allowed)', report.excusedOverlaps],
     ['checkpoints undone', report.undoneCheckpoints],
     ['calls resent after SendError', report.sendErrors],
+    ['steering calls', report.steeringCalls],
+    ['  with an unknown effect', report.unansweredCalls],
     ['schedule ticks', report.ticks],
     ['  duplicates', report.duplicateTicks],
+    ['  skipped with no fault', report.skippedTicks],
+    ['log lines on lost writes', report.lostWritesLines],
+    ['audits', report.audits],
+    ['  discrepancies', report.discrepancies.length],
   ];
-  console.log(`seed ${plan.seed}, ${plan.acksLate ? 'acksLate' : 'at most once'}, ${seconds} s`);
-  for (const [label, count] of rows) console.log(label.padEnd(32) + count.toLocaleString('en').padStart(10));
+  const mode = `${plan.acksLate ? 'acksLate' : 'at most once'}${plan.snapshots ? ', snapshots only' : ''}`;
+  console.log(`seed ${plan.seed}, ${mode}, ${seconds} s`);
+  for (const [label, count] of rows) console.log(label.padEnd(36) + count.toLocaleString('en').padStart(10));
   console.log(broken.length === 0 ? 'PASSED' : broken.map((what) => `FAILED: ${what}`).join('\n'));
 }
 process.exitCode = broken.length === 0 ? 0 : 1;

@@ -1,16 +1,17 @@
 import { mkdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { App, type TaskStats } from 'sheaf';
+import { App, type DeadLetter, type TaskStats } from 'sheaf';
 import { startProxy } from '../support/proxy.js';
-import { type Accounts, readDeadLetters, settleAccounts, wasLostBy } from './accounts.js';
-import { startDurableRedis } from './durable-redis.js';
+import { type Accounts, isExplained, settleAccounts } from './accounts.js';
 import { drawFault, LEASE_MS, type Targets } from './faults.js';
 import { Machine } from './fleet.js';
-import { readJournal } from './journal.js';
+import { nowMs, readJournal } from './journal.js';
+import { Operator } from './operator.js';
 import { Producer } from './producer.js';
 import { Random } from './random.js';
-import { SHARES } from './workload.js';
+import { ChaosRedis } from './redis.js';
+import { SHARES, VERSIONS } from './workload.js';
 
 /** What to run. The seed fixes the draw of faults and requests, but not how they fall in time. */
 export interface Plan {
@@ -18,6 +19,8 @@ export interface Plan {
   requests: number;
   faults: number;
   acksLate: boolean;
+  /** Redis keeps snapshots only, and every worker lives to the end. */
+  snapshots: boolean;
 }
 
 /** What a run did and found. */
@@ -25,63 +28,96 @@ export interface Report extends Accounts {
   /** How often each kind of fault struck. */
   faults: Record<string, number>;
   sendErrors: number;
+  steeringCalls: number;
+  /** The steering calls that met a fault, so that their effect is unknown. */
+  unansweredCalls: number;
+  /** Ticks of the cron that did not run, in a few seconds without faults. */
+  skippedTicks: number;
+  /** How many log lines said that Redis lost writes. */
+  lostWritesLines: number;
+  audits: number;
+  discrepancies: string[];
   /** How each worker process that ended by itself did so. */
   crashes: string[];
+  /** Errors of workers and steering calls that no fault here should cause. */
+  refusals: string[];
   /** The stats of each task whose requests stopped moving before they had ended. */
   stuck: string[];
 }
 
-const WORKERS = 3;
 const STEP_MS = 200;
 // Requests that have not moved for this long never will.
 const STUCK_MS = 30_000;
+const CALM_TICKS = 4;
 
 /** Runs the workload through the faults, on a Redis of its own, and accounts for every request. */
 export async function runChaos(plan: Plan): Promise<Report> {
-  const redis = await startDurableRedis();
-  const journal = join(redis.dir, 'journal');
-  mkdirSync(journal);
-  const orders = { journal, acksLate: plan.acksLate, leaseMs: LEASE_MS };
-  const machines = await Promise.all(
-    Array.from({ length: WORKERS }, async () => new Machine(await startProxy(redis.port), orders)),
-  );
-  const producers = await startProxy(redis.port);
-  const proxies = [producers, ...machines.map(({ proxy }) => proxy)];
+  const redis = await ChaosRedis.start(plan.snapshots);
+  const { dir, port, url } = redis.server;
+  const folders = { journal: join(dir, 'journal'), failures: join(dir, 'failures') };
+  for (const folder of Object.values(folders)) mkdirSync(folder);
+  const orders = { ...folders, acksLate: plan.acksLate, leaseMs: LEASE_MS };
+  const machines = await Promise.all(VERSIONS.map(async () => new Machine(await startProxy(port), orders)));
+  const targets = { redis, machines, producer: await startProxy(port), operator: await startProxy(port) };
+  const proxies = [targets.producer, targets.operator, ...machines.map(({ proxy }) => proxy)];
   const logger = { warn() {}, error() {} };
-  // Short enough that some outages outlast it.
-  const sender = new App({ broker: producers.url, sendTimeout: 1.5, logger });
-  const observer = new App({ broker: redis.url, sendTimeout: 60, logger });
+  // Short enough that some outages outlast them.
+  const sender = new App({ broker: targets.producer.url, sendTimeout: 1.5, logger });
+  const steerer = new App({ broker: targets.operator.url, sendTimeout: 1, logger });
+  const observer = new App({ broker: url, sendTimeout: 60, logger });
   try {
-    await Promise.all(machines.map((machine) => machine.start()));
+    await Promise.all(VERSIONS.map((version, at) => machines[at]?.start(version)));
+    if (plan.snapshots) await redis.save();
     const random = new Random(String(plan.seed));
     const producer = new Producer(sender, random.branch());
-    const faults = await strikeAll(plan, { redis, machines, producers }, producer, random);
+    const operator = new Operator(steerer, observer, producer.accepted);
+    const calm = new AbortController();
+    const background = [operator.steer(random.branch(), calm.signal), redis.keepAuditing(calm.signal)];
+    const faults = await strikeAll(plan, targets, producer, random);
     // A connection that went silent would otherwise be found only after seconds.
     for (const proxy of proxies) proxy.cut();
     await producer.finish();
+    calm.abort();
+    await Promise.all(background);
+    await operator.resumeAll();
 
-    const ended = new Set(machines.flatMap((machine) => [...machine.ended]));
-    const stuck = await untilQuiet(observer, ended);
+    const endedAtMs = new Map(machines.flatMap((machine) => [...machine.endedAtMs]));
+    const suffered = { endedAtMs, absences: machines.flatMap(({ absences }) => absences), rollbacks: redis.rollbacks };
+    const skippedTicks = await countSkippedTicks(folders.journal);
+    const stuck = await untilQuiet(observer, operator, (letter) => isExplained(letter, suffered));
     await Promise.all(machines.map((machine) => machine.stop('SIGTERM')));
-    const letters = await readDeadLetters(observer);
-    const accounts = await settleAccounts(producer.accepted, letters, readJournal(journal), ended);
-    const crashes = machines.flatMap((machine) => machine.crashes);
-    return { ...accounts, faults, sendErrors: producer.sendErrors, crashes, stuck };
+    await redis.audit();
+    const [letters, journal] = [await readDeadLetters(observer), readJournal(folders.journal)];
+    const { acksLate } = plan;
+    return {
+      ...(await settleAccounts({ ...suffered, acksLate, accepted: producer.accepted, operator, letters, journal })),
+      faults,
+      sendErrors: producer.sendErrors,
+      steeringCalls: operator.calls,
+      unansweredCalls: operator.unansweredCalls,
+      skippedTicks,
+      lostWritesLines: journal.lostWrites.length,
+      audits: redis.audits,
+      discrepancies: [...redis.discrepancies],
+      crashes: machines.flatMap((machine) => machine.crashes),
+      refusals: [...new Set(journal.refusal.map(({ message }) => message)), ...operator.errors],
+      stuck,
+    };
   } finally {
     await Promise.all(machines.map((machine) => machine.stop('SIGKILL')));
-    await Promise.all([sender.close(), observer.close()]);
+    await Promise.all([sender.close(), steerer.close(), observer.close()]);
     await Promise.all([...proxies.map((proxy) => proxy.stop()), redis.stop()]);
   }
 }
 
 /** Spreads the requests over the faults. Faults on different targets overlap. */
-async function strikeAll(plan: Plan, targets: Targets, producer: Producer, random: Random): Promise<Report['faults']> {
+async function strikeAll(plan: Plan, all: Targets, producer: Producer, random: Random): Promise<Report['faults']> {
   const counts: Report['faults'] = {};
   const underway = new Map<object, Promise<void>>();
   let struck = 0;
-  while (struck < plan.faults) {
-    const { name, target, strike } = drawFault(targets, random);
-    await underway.get(target);
+  while (struck < plan.faults || (plan.snapshots && all.redis.rollbacks.length === 0)) {
+    const { name, targets, strike } = drawFault(all, random);
+    await Promise.all(targets.map((target) => underway.get(target)));
     // Some are held back, for faults that are drawn in place of those that never happened.
     producer.send(Math.ceil((plan.requests - producer.count) / (Math.max(plan.faults - struck, 0) + 2)));
     await sleep(random.between(0, STEP_MS / 2));
@@ -90,7 +126,7 @@ async function strikeAll(plan: Plan, targets: Targets, producer: Producer, rando
       struck++;
       counts[name] = (counts[name] ?? 0) + 1;
     });
-    underway.set(target, striking);
+    for (const target of targets) underway.set(target, striking);
     await sleep(STEP_MS / 2);
   }
   producer.send(plan.requests - producer.count);
@@ -98,20 +134,48 @@ async function strikeAll(plan: Plan, targets: Targets, producer: Producer, rando
   return counts;
 }
 
-/** Waits until no request is open, and no live worker has yet to correct a dead letter; or until nothing moves. */
-async function untilQuiet(app: App, ended: ReadonlySet<number>): Promise<Report['stuck']> {
+/** Watches a few ticks of the cron once the faults are over. During them, one run may stand for several ticks. */
+async function countSkippedTicks(journalFolder: string): Promise<number> {
+  const firstAt = Math.ceil(Date.now() / 1000) * 1000 + 2 * LEASE_MS;
+  const due = Array.from({ length: CALM_TICKS }, (_, count) => firstAt + count * 1000);
+  const laterAt = firstAt + CALM_TICKS * 1000;
+  await sleep(laterAt - Date.now());
+  for (; ; await sleep(500)) {
+    const ran = readJournal(journalFolder).tick.flatMap((tick) => (tick.schedule === 'cron' ? tick.scheduledAt : []));
+    const skipped = due.filter((at) => !ran.includes(at)).length;
+    if (skipped === 0 || ran.some((at) => at > laterAt) || Date.now() > laterAt + STUCK_MS) return skipped;
+  }
+}
+
+/** Waits until no request is open, and no dead letter is yet to be corrected or replayed; or until nothing moves. */
+async function untilQuiet(app: App, operator: Operator, isFinal: (letter: DeadLetter) => boolean): Promise<string[]> {
   const names = Object.keys(SHARES);
   const openIn = ({ waiting, delayed, running }: TaskStats): number => waiting + delayed + running;
   let last = { open: -1, atMs: 0 };
   for (;;) {
+    await operator.replayAll();
     // Letters come first: a correction moves a request from there to the buffer.
-    const doubtful = (await readDeadLetters(app)).filter((letter) => !wasLostBy(letter, ended)).length;
+    const doubtful = (await readDeadLetters(app)).filter((letter) => !isFinal(letter)).length;
     const stats = await Promise.all(names.map((name) => app.taskNamed(name).stats()));
     const open = stats.reduce((sum, task) => sum + openIn(task), doubtful);
-    if (open !== last.open) last = { open, atMs: performance.now() };
-    else if (open === 0 || performance.now() - last.atMs > STUCK_MS) {
+    if (open !== last.open) last = { open, atMs: nowMs() };
+    else if (open === 0 || nowMs() - last.atMs > STUCK_MS) {
       return stats.flatMap((task, at) => (openIn(task) === 0 ? [] : `${names[at]} ${JSON.stringify(task)}`));
     }
     await sleep(500);
   }
+}
+
+/** The dead letters of every task that requests are sent to. */
+async function readDeadLetters(app: App): Promise<DeadLetter[]> {
+  const letters: DeadLetter[] = [];
+  for (const name of Object.keys(SHARES)) {
+    let cursor: string | undefined;
+    do {
+      const page = await app.taskNamed(name).deadLetters.list({ limit: 1_000, cursor });
+      letters.push(...page.items);
+      cursor = page.cursor;
+    } while (cursor);
+  }
+  return letters;
 }

@@ -5,13 +5,17 @@ import type { WorkerOrders } from './fleet.js';
 import { openJournal } from './journal.js';
 import { defineWorkload } from './workload.js';
 
-const { broker, journal, acksLate, leaseMs }: WorkerOrders = JSON.parse(process.argv[2] ?? '');
+const { broker, journal, leaseMs, ...deploy }: WorkerOrders = JSON.parse(process.argv[2] ?? '');
 const note = openJournal(journal);
-const app = new App({ broker, logger: { warn() {}, error() {} } });
-defineWorkload(app, acksLate, note);
+const log = (message: string): void => {
+  if (message.includes('refused a command')) note('refusal', { message });
+  if (message.includes('Redis lost writes')) note('lostWrites', { message });
+};
+const app = new App({ broker, logger: { warn: log, error: log } });
+defineWorkload(app, deploy, note);
 
 const worker = app.worker({ lease: leaseMs / 1000, shutdownTimeout: 2 });
-worker.on('error', ({ message }) => message.includes('refused a command') && note({ refusal: message }));
+worker.on('error', ({ message }) => log(message));
 process.on('disconnect', () => process.exit());
 process.on('SIGTERM', () => app.close().then(() => process.exit()));
 

@@ -91,9 +91,14 @@ test('--wait ends at its timeout, and when results have expired', async () => {
   const task = app.taskNamed('forgetful');
   await task.flush();
   await expect.poll(() => task.stats()).toMatchObject({ waiting: 0, running: 0 });
-  await task.flush();
+  // Another caller's request keeps the task from being empty.
+  await task.applyAsync([], { countdown: 600 });
   waiting.child.kill('SIGCONT');
-  expect(await waiting.ended).toMatchObject({ code: 4, stderr: expect.stringContaining('results expired') });
+  expect(await waiting.ended).toMatchObject({
+    code: 4,
+    stdout: expect.stringContaining('2 ended with an expired result'),
+    stderr: expect.stringContaining('results expired'),
+  });
 });
 
 test('--wait on a task with ignoreResult is refused before anything is sent', async () => {

@@ -1,6 +1,7 @@
 import { describe, expect, onTestFinished, test } from 'vitest';
 import { startRedis } from '../../scripts/redis-server.js';
-import { makeApp, range, sendAll, serve, startWorker, useRedis } from '../support/harness.js';
+import { withSupersededLetter } from '../dashboard/support.js';
+import { gate, makeApp, range, sendAll, serve, startWorker, useRedis } from '../support/harness.js';
 import { appModule, ask, project, run, start } from './support.js';
 
 const redis = useRedis();
@@ -99,9 +100,59 @@ describe('call and result', () => {
     const later = ['call', 'task', '--countdown', '600', '--id', 'later'];
     expect(await ask(redis, later)).toEqual({ id: 'later', duplicate: false });
     expect(await ask(redis, later)).toEqual({ id: 'later', duplicate: true });
-    expect(await run(redis, ['result', 'task', 'later'])).toMatchObject({ code: 4, stdout: 'PENDING\n' });
+    expect(await run(redis, ['result', 'task', 'later'])).toMatchObject({
+      code: 4,
+      stdout: expect.stringMatching(/^PENDING \(delayed until \S+\)\n$/),
+    });
     const timedOut = await run(redis, ['result', 'task', 'later', '--timeout', '0.1']);
     expect(timedOut).toMatchObject({ code: 4, stderr: expect.stringContaining('has not ended after 0.1 s') });
+  });
+
+  test.each([false, true])(
+    'result tells a waiting, a delayed and a running id apart: ignoreResult %s',
+    async (ignoreResult) => {
+      const [started, held] = [gate(), gate()];
+      const task = await serve(redis, { ...NEVER, ignoreResult }, () => {
+        started.open();
+        return held.opened;
+      });
+      await task.applyAsync([], { id: 'running' });
+      await task.flush();
+      await started.opened;
+      await task.pause();
+      await task.applyAsync([], { id: 'waiting' });
+      await task.applyAsync([], { id: 'delayed', eta: '2099-01-01T00:00:00Z' });
+
+      for (const [id, text, more] of [
+        ['running', 'running', {}],
+        ['waiting', 'waiting', {}],
+        ['delayed', 'delayed until 2099-01-01T00:00:00Z', { dueAt: '2099-01-01T00:00:00.000Z' }],
+      ]) {
+        expect(await run(redis, ['result', 'task', id])).toEqual({
+          code: 4,
+          stdout: `PENDING (${text})\n`,
+          stderr: '',
+        });
+        const { stdout } = await run(redis, ['result', 'task', id, '--json']);
+        expect(JSON.parse(stdout)).toEqual({ id, state: 'PENDING', stage: id, ...more });
+      }
+      held.open();
+    },
+  );
+
+  test('result says that an id is unknown, or that its task keeps no results', async () => {
+    const app = makeApp(redis);
+    app.batches('task', NEVER, () => {});
+    app.batches('silent', { ...NEVER, ignoreResult: true }, () => {});
+    await startWorker(app);
+    expect(await run(redis, ['result', 'task', 'other'])).toMatchObject({
+      code: 4,
+      stdout: expect.stringMatching(/^PENDING \(unknown: /),
+    });
+    expect(await run(redis, ['result', 'silent', 'other'])).toMatchObject({
+      code: 2,
+      stderr: expect.stringContaining('ignoreResult'),
+    });
   });
 
   test('with -A, arguments are checked against the schema', async () => {
@@ -228,6 +279,26 @@ describe('dead letters', () => {
     const retry = ['dead', 'retry', 'task', '--all', '--yes'];
     expect(await ask(redis, retry)).toMatchObject({ retried: 0, skipped: 1 });
     expect(await ask(redis, [...retry, '--include-may-have-run'])).toMatchObject({ retried: 1, skipped: 0 });
+  });
+
+  test('one that is superseded is marked, and no retry sends it back', async () => {
+    const task = await withSupersededLetter(redis, 'invoice');
+    const { stdout } = await run(redis, ['dead', 'list', 'task']);
+    const [titles, row] = stdout.split('\n').map(cells);
+    expect(row[titles.indexOf('SUPERSEDED')]).toBe('yes');
+    expect(stdout).toContain('always skips superseded ones');
+    expect((await run(redis, ['dead', 'show', 'task', 'invoice'])).stdout).toMatch(/^superseded +yes/m);
+
+    const retry = ['dead', 'retry', 'task', 'invoice', '--yes'];
+    expect(await run(redis, retry)).toMatchObject({
+      code: 1,
+      stderr: expect.stringContaining('skipped 1 that may have run or was superseded'),
+    });
+    expect(await run(redis, [...retry, '--include-may-have-run'])).toMatchObject({
+      code: 1,
+      stderr: 'sheaf: skipped 1 that was superseded (the id has been sent again).\n',
+    });
+    expect(await task.stats()).toMatchObject({ dead: 1 });
   });
 
   test("control characters in users' text are spelt out", async () => {

@@ -49,7 +49,7 @@ export function start(redis, args, { input, env, ...options } = {}) {
     ended: once(child, 'close').then(([code]) => ({ code, stdout: running.stdout, stderr: running.stderr })),
   };
   for (const name of ['stdout', 'stderr']) {
-    child[name].setEncoding('utf8').on('data', (text) => {
+    child[name]?.setEncoding('utf8').on('data', (text) => {
       running[name] += text;
     });
   }

@@ -1,6 +1,6 @@
 import { expect, test } from 'vitest';
 import { makeApp, range, sendAll, serve, startWorker, testPrefix, useRedis } from '../support/harness.js';
-import { http, post, startDashboard, withDeadLetters } from './support.js';
+import { http, post, startDashboard, withDeadLetters, withSupersededLetter } from './support.js';
 
 const redis = useRedis();
 
@@ -89,6 +89,33 @@ test('a look-up finds a dead letter whose result is gone', async () => {
   const url = await startDashboard(redis);
 
   expect(await read(url, `request?id=${id}`)).toMatchObject([{ task: 'task', state: 'FAILURE', letter: { id } }]);
+});
+
+test('a look-up tells a waiting id from a delayed one and an unknown one', async () => {
+  const task = makeApp(redis).taskNamed('task');
+  const eta = new Date('2099-01-01T00:00:00Z');
+  await task.applyAsync([], { id: 'waiting' });
+  await task.applyAsync([], { id: 'delayed', eta });
+  const url = await startDashboard(redis);
+
+  const pending = { task: 'task', state: 'PENDING', fields: [] };
+  expect(await read(url, 'request?id=waiting')).toEqual([{ ...pending, stage: 'waiting' }]);
+  expect(await read(url, 'request?id=delayed')).toEqual([{ ...pending, stage: 'delayed', dueAtMs: eta.getTime() }]);
+  expect(await read(url, 'request?id=other')).toEqual([]);
+});
+
+test('a superseded letter never makes a look-up say FAILURE, even once the newer result is gone', async () => {
+  const task = await withSupersededLetter(redis, 'invoice');
+  const url = await startDashboard(redis);
+  const supersededLetter = expect.objectContaining({ id: 'invoice', superseded: true });
+
+  expect(await read(url, 'request?id=invoice')).toEqual([
+    { task: 'task', state: 'SUCCESS', fields: [{ label: 'Result', text: "'done'" }], supersededLetter },
+  ]);
+  await task.result('invoice').forget();
+  expect(await read(url, 'request?id=invoice')).toEqual([
+    { task: 'task', state: 'PENDING', stage: 'unknown', fields: [], supersededLetter },
+  ]);
 });
 
 test('a task in a newer format is named, and hides no other', async () => {

@@ -2,7 +2,7 @@ import { expect, onTestFinished, test } from 'vitest';
 import { startRedis } from '../../scripts/redis-server.js';
 import { gate, makeApp, range, recorder, sendAll, serve, useRedis } from '../support/harness.js';
 import { useBrowser } from './browser.js';
-import { startDashboard, withDeadLetters } from './support.js';
+import { startDashboard, withDeadLetters, withSupersededLetter } from './support.js';
 
 const redis = useRedis();
 const open = useBrowser();
@@ -70,7 +70,7 @@ test('a request that may have run is replayed only after a warning', async () =>
 
   await button(region(page, 'Dead letters'), 'Replay').click();
   await button(dialog, 'Replay').click();
-  await shows(page.getByRole('status'), 'Replayed 0 dead letters. Skipped 1 that may have run.');
+  await shows(page.getByRole('status'), 'Replayed 0 dead letters. Skipped 1 that may have run or was superseded.');
 
   const letter = await openFirstGroup(page);
   await shows(letter, 'May have run');
@@ -151,6 +151,23 @@ test('a request is looked up by its id', async () => {
   await box.fill('order/8');
   await box.press('Enter');
   await shows(region(page, 'Request'), 'PENDING');
+});
+
+test('a look-up says when a delayed request is due', async () => {
+  await makeApp(redis).taskNamed('task').applyAsync([], { id: 'delayed', eta: '2099-06-15T12:00:00Z' });
+  const page = await open(await startDashboard(redis));
+  await page.getByLabel('Look up a request id').fill('delayed');
+  await page.keyboard.press('Enter');
+  await shows(region(page, 'Request'), /PENDING in task, delayed until .*Jun/);
+});
+
+test('a look-up notes a superseded letter, and offers no replay of it', async () => {
+  await withSupersededLetter(redis, 'invoice');
+  const page = await open(await startDashboard(redis));
+  await page.getByLabel('Look up a request id').fill('invoice');
+  await page.keyboard.press('Enter');
+  await shows(region(page, 'Request'), /SUCCESS in task.*This dead letter is superseded/);
+  expect(await button(region(page, 'Request'), 'Replay').count()).toBe(0);
 });
 
 test('it says when Redis is away or hangs, and recovers by itself', async () => {

@@ -3,7 +3,7 @@ import { request } from 'node:http';
 import { text } from 'node:stream/consumers';
 import { serveDashboard } from 'sheaf/dashboard';
 import { expect, onTestFinished } from 'vitest';
-import { makeApp, sendAll, serve } from '../support/harness.js';
+import { makeApp, sendAll, serve, startWorker } from '../support/harness.js';
 
 /** Serves a dashboard until the test ends. Its app has no task of its own, as with `sheaf -b URL dashboard`. */
 export async function startDashboard(redis, options = {}) {
@@ -43,4 +43,25 @@ export async function withDeadLetters(redis, values, errorFor = () => new Error(
     isMended = true;
   };
   return Object.assign(task, { succeeded, mend });
+}
+
+/** A served task named "task" on which an id failed, expired, was sent again and succeeded with "done". */
+export async function withSupersededLetter(redis, id) {
+  const define = (app) =>
+    app.batches('task', { flushEvery: 1 }, ([request]) =>
+      request.args[0] ? request.resolve('done') : request.reject(new Error('boom')),
+    );
+  const forgetful = makeApp(redis, { resultExpires: 0.05 });
+  const first = define(forgetful);
+  await startWorker(forgetful);
+  await first.applyAsync([false], { id });
+  await expect.poll(async () => (await first.stats()).dead).toBe(1);
+  await forgetful.close();
+
+  const app = makeApp(redis);
+  const task = define(app);
+  await startWorker(app);
+  await expect.poll(async () => (await task.applyAsync([true], { id })).duplicate).toBe(false);
+  await expect.poll(() => task.result(id).state()).toBe('SUCCESS');
+  return task;
 }

@@ -118,11 +118,11 @@ describe('an ACL user', () => {
   test("with the manual's rule may run every command that a script names", async () => {
     const redis = await ownRedis();
     await appAs(redis, rule);
-    const sources = import.meta.glob('../../src/**/*.ts', { query: '?raw', import: 'default', eager: true });
+    const sources = import.meta.glob('../../src/**/*.lua', { query: '?raw', import: 'default', eager: true });
     const named = new Set(
       Object.values(sources)
         .join('')
-        .match(/(?<=call(?:InParts)?\(')[A-Z]+(?=')/g),
+        .match(/(?<=(?:call|bulk\.write|bulk\.read)\(')[A-Z]+(?=')/g),
     );
     const groups = rule.filter((word) => word.startsWith('+@')).map((word) => redis.client.acl('CAT', word.slice(2)));
     const allowed = [...rule.map((word) => word.slice(1)), ...(await Promise.all(groups)).flat()];

@@ -97,9 +97,11 @@ test('many tasks that wait for an absent replica do not hold up reads', async ()
   await sending;
 });
 
-test('a user who may not WAIT is told so, and that the request may be stored', async () => {
+test('a user who may no longer WAIT is told so, and that the request may be stored', async () => {
   const master = await ownRedis();
+  const app = appAt(master.url, { replicas: 1, sendTimeout: 1 });
+  await app.connect();
   await master.client.acl('SETUSER', 'default', '-wait');
-  const error = await failureOf(appAt(master.url, { replicas: 1, sendTimeout: 1 }).sendTask('task'));
+  const error = await failureOf(app.sendTask('task'));
   expect(error).toMatchObject({ mayBeStored: true, message: expect.stringMatching(/WAIT failed: NOPERM/) });
 });

@@ -1,4 +1,5 @@
 import { expect } from 'vitest';
+import { ownTlsFront } from './certificate.js';
 import { range } from './harness.js';
 import { ownRedis, QUICK_SYNC, untilReplicated } from './servers.js';
 
@@ -52,6 +53,26 @@ export async function ownCluster({ replicasEach = 0 } = {}) {
     /** The master that was given a task's slot at the start. */
     homeOf: async (taskName) => masters[Math.floor((await slotOf(taskName)) / share)],
   };
+}
+
+/**
+ * Starts a Cluster whose masters are reached over TLS, each with a certificate for one of `hosts`.
+ * @param announce What the Cluster calls its nodes: 'hostname' or 'ip'.
+ */
+export async function ownTlsCluster(hosts, announce = 'hostname') {
+  const cluster = await ownCluster();
+  const fronts = await Promise.all(cluster.masters.map((master, index) => ownTlsFront(master, hosts[index])));
+  for (const [index, { client }] of cluster.masters.entries()) {
+    await client.config('SET', 'cluster-announce-port', fronts[index].port);
+    await client.config('SET', 'cluster-announce-hostname', hosts[index], 'cluster-preferred-endpoint-type', announce);
+  }
+  const endpoints = fronts.map(({ host, port }) => `${announce === 'ip' ? '127.0.0.1' : host}:${port}`);
+  for (const { client } of cluster.masters) {
+    const announced = async () => (await client.cluster('SLOTS')).map(([, , [host, port]]) => `${host}:${port}`);
+    await expect.poll(announced).toEqual(endpoints);
+  }
+  const urls = fronts.map(({ host, port }) => `rediss://${host}:${port}`);
+  return { ...cluster, fronts, urls, ca: fronts.map(({ cert }) => cert) };
 }
 
 /** Moves a slot as a resharding does, but one key at a time. It awaits `betweenKeys` after each. */

@@ -1,9 +1,10 @@
 import { Redis } from 'ioredis';
 import { App } from 'sheaf';
-import { afterAll, beforeAll, expect, onTestFinished } from 'vitest';
+import { afterAll, afterEach, beforeAll, expect, onTestFinished } from 'vitest';
 import { startRedis } from '../../scripts/redis-server.js';
+import { auditAll } from './audit.js';
 
-/** Starts one Redis for the tests of a file. `redis.client` is a plain connection to it. */
+/** Starts one Redis for the tests of a file, and audits each test's tasks. `redis.client` is a plain connection. */
 export function useRedis(args = []) {
   const redis = { server: undefined, client: undefined, url: '' };
   beforeAll(async () => {
@@ -11,6 +12,7 @@ export function useRedis(args = []) {
     redis.url = redis.server.url;
     redis.client = new Redis(redis.url).on('error', () => {});
   });
+  afterEach(async () => expect(await auditAll(redis.client, testPrefix())).toEqual([]));
   afterAll(async () => {
     redis.client.disconnect();
     await redis.server.stop();
@@ -82,8 +84,11 @@ export const range = (count, from = 0) => Array.from({ length: count }, (_, inde
 export const sendAll = (task, values, options = {}) =>
   task.delayMany(values, (value) => ({ args: [value], ...options }));
 
+/** The start of a task's keys. */
+export const baseOf = (taskName) => `${testPrefix()}:{${taskName}}:`;
+
 /** The names of a task's keys, without their common start. */
 export async function keysOf(redis, taskName) {
-  const base = `${testPrefix()}:{${taskName}}:`;
+  const base = baseOf(taskName);
   return (await redis.client.keys(`${base}*`)).map((key) => key.slice(base.length)).sort();
 }

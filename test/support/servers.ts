@@ -1,18 +1,24 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { Redis } from 'ioredis';
 import { expect, onTestFinished } from 'vitest';
 import { startRedis } from '../../scripts/redis-server.js';
+import { auditAll } from './audit.js';
 import { startProxy } from './proxy.js';
 
 // What is started here ends after the apps that the test makes later, since hooks run in reverse.
 
-/** Starts a Redis for the running test alone. `client` is a plain connection to it. */
+/** Starts a Redis for the running test alone, and audits it afterwards if it is up. `client` is a plain connection. */
 export async function ownRedis(args = [], clientOptions = {}) {
   const server = await startRedis(args);
   const options = { host: '127.0.0.1', port: server.port, retryStrategy: () => 20, maxRetriesPerRequest: null };
   const client = new Redis({ ...options, ...clientOptions }).on('error', () => {});
   onTestFinished(async () => {
+    // A test may leave it dead, frozen or locked.
+    const role = await Promise.race([client.eval("return redis.call('INFO')", 0).catch(() => ''), sleep(500, '')]);
+    const faults = role.includes('role:master') ? await auditAll(client).catch((error) => [error]) : [];
     client.disconnect();
     await server.stop();
+    expect(faults).toEqual([]);
   });
   return Object.assign(server, { client });
 }

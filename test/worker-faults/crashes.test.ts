@@ -1,6 +1,8 @@
 import { describe, expect, test } from 'vitest';
+import { readState } from '../support/audit.js';
 import { range, sendAll, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
+import { ownRedis } from '../support/servers.js';
 import { caller, EMPTY, echo, keyNamed, lost, outcomes, startWitness } from './stage.js';
 
 const redis = useRedis();
@@ -108,7 +110,45 @@ test('a request for which groupBy kills the process ends alone as a dead letter'
   expect(await outcomes(group)).toEqual(range(20).with(7, 'WorkerLostError'));
 });
 
-test('a worker that dies while it sorts requests by key loses none, and their order holds', async () => {
+describe('requests whose partitioning two workers died in', () => {
+  async function makeSuspects(count) {
+    const task = caller(redis);
+    await sendAll(task, range(count));
+    const setup = ({ app, die }) => app.batches('task', { groupBy: die }, () => {});
+    for (const _ of range(2)) await spawnWorker(redis, setup, { lease: 0.5 }).exited;
+    return task;
+  }
+
+  test('keep their place before later ones', async () => {
+    const task = await makeSuspects(5);
+    await sendAll(task, range(5, 5));
+    const other = await startWitness(redis, { flushEvery: 10, groupBy: () => 'key' }, echo, { lease: 1 });
+    await expect.poll(other.values, { timeout: 10_000 }).toEqual(range(10));
+  });
+
+  test('are dropped by a slow worker once another has partitioned them', async () => {
+    const task = await makeSuspects(100);
+    const setup = ({ app, tell, block }) => {
+      const groupBy = ({ args }) => {
+        tell(args[0]);
+        block(300);
+        return 'key';
+      };
+      app.batches('task', { flushEvery: 1_000, flushInterval: 3_600, groupBy }, () => {});
+    };
+    const slow = spawnWorker(redis, setup, { lease: 2 });
+    await expect.poll(() => slow.told, { timeout: 10_000 }).toContain(0);
+    const other = await startWitness(redis, { flushEvery: 100, groupBy: () => 'key' }, echo, { lease: 1 });
+    // A heartbeat offers the take too, but only if it comes between two suspects.
+    await redis.client.zadd(keyNamed('lost-takes'), 0, await readState(redis.client, keyNamed(''), 'partition'));
+    await expect.poll(other.values, { timeout: 20_000 }).toEqual(range(100));
+    await slow.close();
+    expect(slow.told.length).toBeLessThan(100);
+    expect(await task.stats()).toMatchObject(EMPTY);
+  });
+});
+
+test('a worker that dies while it partitions requests loses none, and their order holds', async () => {
   const task = caller(redis);
   const early = await sendAll(task, range(6));
   const setup = ({ app, die }) => app.batches('task', { groupBy: ({ args }) => (args[0] < 3 ? 'a' : die()) }, () => {});
@@ -159,19 +199,26 @@ test('when the keeper of the timer dies, another worker flushes without waiting 
   await expect.poll(() => redis.client.zcard(keyNamed('idle'))).toBe(2);
   // The worker that has been idle longest is told first, and so holds the timer.
   await task.delayMany(range(10), (value) => ({ args: [value], countdown: 2 }));
-  await expect.poll(() => redis.client.hget(keyNamed('meta'), 'keeper')).not.toBeOneOf(['', other.worker.id]);
+  await expect.poll(() => readState(redis.client, keyNamed(''), 'keeper')).not.toBeOneOf(['', other.worker.id]);
   await keeper.kill();
   await expect.poll(other.values).toEqual(range(10));
   expect(other.sizes()).toEqual([10]);
 });
 
-test('delayed requests all run even if Redis replayed a script without its last write', async () => {
-  const task = caller(redis);
-  await sendAll(task, range(10), { countdown: 0.01 });
+test.each([
+  ['requests', {}],
+  ['delayed requests', { countdown: 0.01 }],
+])('%s all run even if Redis replayed a script without its last write', async (_, options) => {
+  const server = await ownRedis();
+  const task = caller(server);
+  await sendAll(task, range(10), options);
   // A script saves its counts last, so a torn append-only file can leave them behind the requests.
-  const counted = await redis.client.hget(keyNamed('meta'), 'delayedBytes');
-  await sendAll(task, range(10, 10), { countdown: 0.01 });
-  await redis.client.hset(keyNamed('meta'), 'delayedBytes', counted);
-  const worker = await startWitness(redis, { flushEvery: 5 }, undefined, { concurrency: 1 });
-  await expect.poll(worker.values, { timeout: 10_000 }).toEqual(range(20));
+  const counted = await server.client.hgetBuffer(keyNamed('meta'), 'state');
+  await sendAll(task, range(10, 10), options);
+  await server.client.hset(keyNamed('meta'), 'state', counted);
+  await server.client.save();
+  await server.kill();
+  await server.start();
+  const worker = await startWitness(server, { flushEvery: 5, flushInterval: 0.05 }, undefined, { concurrency: 1 });
+  await expect.poll(worker.values).toEqual(range(20));
 });

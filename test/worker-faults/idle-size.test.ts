@@ -1,11 +1,12 @@
 import { expect, test } from 'vitest';
-import { keysOf, range, sendAll, useRedis } from '../support/harness.js';
+import { setClock } from '../support/clock.js';
+import { baseOf, keysOf, range, sendAll, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
 import { caller, EMPTY, keyNamed, startWitness } from './stage.js';
 
 const redis = useRedis();
 
-const consumers = () => redis.client.xinfo('CONSUMERS', keyNamed('stream'), 'workers');
+const consumers = () => redis.client.xinfo('CONSUMERS', keyNamed('lane'), 'workers');
 
 /** The keys that never expire, and the bytes that they take. */
 async function lastingSize() {
@@ -23,10 +24,15 @@ test('after 100,000 requests and 100 killed workers, Redis is back to its idle s
 }, async () => {
   const options = { flushEvery: 100, flushInterval: 0.1, acksLate: true, ignoreResult: true };
   const task = caller(redis);
+  let shiftMs = 0;
   const drain = async () => {
     const witness = await startWitness(redis, options);
     await expect.poll(() => task.stats()).toMatchObject(EMPTY);
     await expect.poll(consumers).toHaveLength(1);
+    // Receipts last a little over an hour.
+    shiftMs += 4_500_000;
+    await setClock(redis.client, baseOf('task'), shiftMs);
+    await expect.poll(() => redis.client.exists(keyNamed('expiries'))).toBe(0);
     await witness.worker.stop();
     expect(await consumers()).toEqual([]);
     return witness;
@@ -46,7 +52,7 @@ test('after 100,000 requests and 100 killed workers, Redis is back to its idle s
 
   expect(new Set(witness.values()).size).toBe(100_000);
   const after = await lastingSize();
-  expect(after.keys).toEqual(['meta', 'stream']);
+  expect(after.keys).toEqual(['lane', 'meta']);
   expect(after.bytes).toBeLessThan(idle.bytes + 1_000);
-  expect((await keysOf(redis, 'task')).filter((key) => !/^(history|receipt):/.test(key))).toEqual(after.keys);
+  expect((await keysOf(redis, 'task')).filter((key) => !/^history:/.test(key))).toEqual(after.keys);
 });

@@ -129,7 +129,7 @@ describe('a worker that was frozen past its lease', () => {
 test('a batch that runs for several leases, and past the slow poll, is left alone', async () => {
   const group = await sendAll(caller(redis), range(3));
   const proxy = await makeProxy(redis);
-  const audited = proxy.next('audit');
+  const audited = proxy.next('poll');
   const handler = (requests) => audited.then(() => sleep(1_000)).then(() => echo(requests));
   const owner = await startWitness(proxy, { flushEvery: 3 }, handler);
   expect(await group.get()).toEqual(range(3));

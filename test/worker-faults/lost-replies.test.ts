@@ -1,4 +1,5 @@
 import { describe, expect, test } from 'vitest';
+import { readState } from '../support/audit.js';
 import { gate, range, sendAll, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
 import { caller, EMPTY, echo, keyNamed, lost, makeProxy, outcomes, startWitness } from './stage.js';
@@ -187,7 +188,7 @@ describe('a settle', () => {
 test('when connections drop with 3 buffered, the timer still flushes them, once', async () => {
   const { proxy, task, group } = await stage(3);
   const owner = await startWitness(proxy, { flushEvery: 10, flushInterval: 3 }, echo, { lease: 15 });
-  await expect.poll(() => redis.client.hget(keyNamed('meta'), 'keeper')).toBe(owner.worker.id);
+  await expect.poll(() => readState(redis.client, keyNamed(''), 'keeper')).toBe(owner.worker.id);
   proxy.cut();
   await expect.poll(() => outcomes(group)).toEqual(range(3));
   expect(owner.batches).toMatchObject([{ values: range(3), trigger: 'interval' }]);
@@ -207,6 +208,7 @@ test('a take whose settle Redis acknowledged and then lost is recovered, though 
   await group.get();
   await redis.server.kill();
   await redis.server.start();
-  await expect.poll(() => outcomes(group)).toEqual([...lost(2), 2, 3]);
-  expect(await task.stats()).toMatchObject({ ...EMPTY, dead: 2 });
+  await expect.poll(() => outcomes(group)).toEqual(lost(4));
+  expect(await task.stats()).toMatchObject({ ...EMPTY, dead: 4 });
+  expect(owner.values()).toEqual(range(4));
 });

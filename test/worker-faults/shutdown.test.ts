@@ -32,7 +32,9 @@ test('stop() lets the running batch finish, and the 4 buffered keep their place 
   await stopping;
   expect(await outcomes(group)).toEqual([...range(10), ...Array(4).fill('PENDING')]);
   expect((await task.stats()).oldestWaiting).toBeGreaterThanOrEqual(before.oldestWaiting);
-  expect((await keysOf(redis, 'task')).filter((key) => /^(worker|take|lease|idle|orphan)/.test(key))).toEqual([]);
+  expect(
+    (await keysOf(redis, 'task')).filter((key) => /^(worker|take|open-takes|lost-takes|lease|idle)/.test(key)),
+  ).toEqual([]);
 
   const next = await startWitness(redis, { flushEvery: 10 });
   await expect.poll(next.values).toEqual(range(4, 10));

@@ -1,11 +1,11 @@
+import type { Command } from 'commander';
 import type { DeadLetter, DeadLetterSelection, TaskClient } from '../../index.js';
-import { confirm } from '../confirm.js';
-import { CommandError, EXIT } from '../exit.js';
+import type { AnswerFlags, AskingFlags, GlobalFlags } from '../command.js';
+import { addCommand, jsonFlag, wholeNumber, withFlags, yesFlag } from '../command.js';
+import { CommandError, EXIT, interruptible } from '../exit.js';
 import { withTask } from '../find-task.js';
-import type { AnswerFlags, AskingFlags, GlobalFlags } from '../flags.js';
-import { toJson } from '../json.js';
-import { answer, type Column, note, print, table } from '../output.js';
-import { counted, digits, printable, shorten, timestamp } from '../text.js';
+import { answer, type Column, confirm, note, print, table } from '../output.js';
+import { counted, digits, printable, shorten, timestamp, toJson } from '../text.js';
 
 interface ListFlags extends AnswerFlags {
   limit: number;
@@ -13,19 +13,24 @@ interface ListFlags extends AnswerFlags {
   group?: string;
 }
 
-interface ClearFlags extends AskingFlags {
+interface SelectingFlags extends AskingFlags {
   all?: boolean;
   group?: string;
   includeMayHaveRun?: boolean;
 }
 
+const RETRY_SKIPS =
+  '"sheaf dead retry" skips letters that may have run, unless told to include them. It always skips superseded ones,\n' +
+  'whose id has been sent again.';
+
 // The error and the arguments share what the other columns leave of the terminal.
-const TEXT_WIDTH = Math.max(20, Math.floor(((process.stdout.columns || 180) - 64) / 2));
+const TEXT_WIDTH = Math.max(20, Math.floor(((process.stdout.columns || 180) - 76) / 2));
 
 const LETTER_COLUMNS: Column<DeadLetter>[] = [
   { title: 'ID', cell: ({ id }) => id },
   { title: 'FAILED', cell: ({ failedAt }) => timestamp(failedAt) },
   { title: 'MAY HAVE RUN', cell: ({ mayHaveRun }) => (mayHaveRun ? 'yes' : 'no') },
+  { title: 'SUPERSEDED', cell: ({ superseded }) => (superseded ? 'yes' : 'no') },
   { title: 'ERROR', cell: ({ error }) => shorten(printable(`${error.name}: ${error.message}`), TEXT_WIDTH) },
   { title: 'ARGS', cell: ({ args, raw }) => shorten(raw ?? toJson(args), TEXT_WIDTH) },
 ];
@@ -35,20 +40,65 @@ const GROUP_COLUMNS: Column<{ group: string; count: number }>[] = [
   { title: 'GROUP', cell: ({ group }) => group },
 ];
 
+/** Declares `sheaf dead` and its subcommands. */
+export function declareDead(program: Command): void {
+  const parent = addCommand(program, 'dead', 'look at failed requests, run them again or delete them', [
+    'dead list send-email',
+    'dead retry send-email --all',
+  ]);
+  const limit = ['--limit <count>', 'how many to print', wholeNumber(1, 1_000), 20] as const;
+  const group = ['--group <group>', 'only those with this kind of error'] as const;
+  const addSelecting = (name: 'retry' | 'remove', description: string): Command =>
+    addCommand(parent, `${name} <task> [ids...]`, description, [
+      `dead ${name} send-email invoice-1042`,
+      `dead ${name} send-email --all --yes`,
+    ])
+      .option('--all', 'every dead letter of the task')
+      .option(...group)
+      .addOption(yesFlag())
+      .addOption(jsonFlag())
+      .action(withFlags({ retry, remove }[name]));
+
+  addCommand(parent, 'list <task>', 'list dead letters, newest first', ['dead list send-email --limit 50'])
+    .option(...limit)
+    .option('--cursor <cursor>', 'go on from an earlier page')
+    .option(...group)
+    .addOption(jsonFlag())
+    .action(withFlags(list));
+  addCommand(parent, 'groups <task>', 'count dead letters by kind of error', ['dead groups send-email'])
+    .option(...limit)
+    .addOption(jsonFlag())
+    .action(withFlags(groups));
+  addCommand(parent, 'show <task> <id>', 'print one, with its arguments and stack', [
+    'dead show send-email invoice-1042',
+  ])
+    .addOption(jsonFlag())
+    .action(withFlags(show));
+  addSelecting('retry', 'send dead letters back to the buffer').option(
+    '--include-may-have-run',
+    'also those whose work may already be done',
+  );
+  addSelecting('remove', 'delete dead letters');
+  addCommand(parent, 'export <task>', 'print every dead letter as JSON Lines', ['dead export send-email > dead.jsonl'])
+    .option(...group)
+    .action(withFlags(exportAll));
+}
+
 /** Prints a page of dead letters, newest first. */
-export function list(flags: ListFlags, name: string): Promise<void> {
+function list(flags: ListFlags, name: string): Promise<void> {
   return withTask(flags, name, async (task) => {
     const { limit, cursor, group } = flags;
     const page = await task.deadLetters.list({ limit, cursor, group });
     const none = group === undefined ? 'No dead letters.' : 'None in that group. "sheaf dead groups" lists the groups.';
     if (flags.json) return print(toJson({ items: page.items, cursor: page.cursor ?? null }));
     print(page.items.length > 0 ? table(LETTER_COLUMNS, page.items) : none);
+    if (page.items.some((letter) => letter.mayHaveRun || letter.superseded)) print(`\n${RETRY_SKIPS}`);
     if (page.cursor) print(`\nThere are more. For the next page, add --cursor ${page.cursor}`);
   });
 }
 
 /** Counts dead letters by kind of error. */
-export function groups(flags: ListFlags, name: string): Promise<void> {
+function groups(flags: ListFlags, name: string): Promise<void> {
   return withTask(flags, name, async (task) => {
     const found = await task.deadLetters.groups({ limit: flags.limit });
     if (flags.json) print(toJson(found));
@@ -57,7 +107,7 @@ export function groups(flags: ListFlags, name: string): Promise<void> {
 }
 
 /** Prints one dead letter in full. */
-export function show(flags: AnswerFlags, name: string, id: string): Promise<void> {
+function show(flags: AnswerFlags, name: string, id: string): Promise<void> {
   return withTask(flags, name, async (task) => {
     const letter = await task.deadLetters.get(id);
     if (!letter) throw new CommandError(`task "${name}" has no dead letter with the id "${id}".`, EXIT.failed);
@@ -66,7 +116,7 @@ export function show(flags: AnswerFlags, name: string, id: string): Promise<void
 }
 
 /** Prints every dead letter as JSON Lines. */
-export function exportAll(flags: GlobalFlags & { group?: string }, name: string): Promise<void> {
+function exportAll(flags: GlobalFlags & { group?: string }, name: string): Promise<void> {
   return withTask(flags, name, async (task) => {
     let cursor: string | undefined;
     do {
@@ -80,32 +130,38 @@ export function exportAll(flags: GlobalFlags & { group?: string }, name: string)
 }
 
 /** Sends dead letters back to the buffer. */
-export function retry(flags: ClearFlags, name: string, ids: string[]): Promise<void> {
+function retry(flags: SelectingFlags, name: string, ids: string[]): Promise<void> {
   const { includeMayHaveRun } = flags;
   const which = selection(flags, ids);
   return withTask(flags, name, async (task) => {
     const risk = includeMayHaveRun ? ', even those whose work may already be done' : '';
     await confirm(flags, `run ${await describeSelection(task, which)} again${risk}`);
-    const { retried, skipped } = await task.deadLetters.retry(which, { includeMayHaveRun });
+    const { retried, skipped } = await interruptible(
+      () => task.deadLetters.retry(which, { includeMayHaveRun }),
+      'Some may have been sent back. The rest are still dead letters.',
+    );
     answer(flags, { task: name, retried, skipped }, `Sent ${counted(retried, 'dead letter')} back to "${name}".`);
-    if (skipped > 0) note(`skipped ${digits(skipped)} that may have run. To run them too, add --include-may-have-run.`);
+    if (skipped > 0) note(describeSkipped(skipped, includeMayHaveRun));
     noteMissing(ids, retried + skipped);
     if (skipped > 0 && ids.length > 0) process.exitCode = EXIT.failed;
   });
 }
 
 /** Deletes dead letters. */
-export function remove(flags: ClearFlags, name: string, ids: string[]): Promise<void> {
+function remove(flags: SelectingFlags, name: string, ids: string[]): Promise<void> {
   const which = selection(flags, ids);
   return withTask(flags, name, async (task) => {
     await confirm(flags, `delete ${await describeSelection(task, which)} for good`);
-    const removed = await task.deadLetters.remove(which);
+    const removed = await interruptible(
+      () => task.deadLetters.remove(which),
+      'Some may be removed. The rest are still dead letters.',
+    );
     answer(flags, { task: name, removed }, `Removed ${counted(removed, 'dead letter')} of "${name}".`);
     noteMissing(ids, removed);
   });
 }
 
-function selection({ all, group }: ClearFlags, ids: string[]): DeadLetterSelection {
+function selection({ all, group }: SelectingFlags, ids: string[]): DeadLetterSelection {
   const ways = [ids.length > 0, all, group !== undefined].filter(Boolean);
   if (ways.length !== 1) throw new CommandError('say which dead letters, in one way: their ids, --group or --all.');
   if (group !== undefined) return { group };
@@ -123,6 +179,13 @@ async function describeSelection(task: TaskClient, which: DeadLetterSelection): 
   );
 }
 
+function describeSkipped(count: number, includeMayHaveRun = false): string {
+  const superseded = `${count === 1 ? 'was' : 'were'} superseded (the id has been sent again)`;
+  if (includeMayHaveRun) return `skipped ${digits(count)} that ${superseded}.`;
+  const advice = 'To run those that may have run, add --include-may-have-run.';
+  return `skipped ${digits(count)} that may have run or ${superseded}. ${advice}`;
+}
+
 function noteMissing(ids: string[], found: number): void {
   const missing = new Set(ids).size - found;
   if (missing <= 0) return;
@@ -138,6 +201,7 @@ function describe(letter: DeadLetter): string {
     failed: timestamp(letter.failedAt),
     retries: String(letter.retries),
     'may have run': letter.mayHaveRun ? 'yes' : 'no',
+    superseded: letter.superseded ? 'yes: its id has been sent again, so a retry skips it' : 'no',
     ...(raw === undefined
       ? { args: toJson(letter.args), kwargs: toJson(letter.kwargs), headers: toJson(letter.headers) }
       : { raw }),

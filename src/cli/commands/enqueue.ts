@@ -1,25 +1,66 @@
 import { setFlagsFromString } from 'node:v8';
-import type { App, Call, Progress, TaskClient } from '../../index.js';
-import { CommandError, EXIT } from '../exit.js';
+import type { Command } from 'commander';
+import { InvalidArgumentError, Option } from 'commander';
+import type { App, Call, TaskClient } from '../../index.js';
+import { addCommand, canWait, names, sends, wholeNumber, withFlags } from '../command.js';
+import { CommandError, EXIT, stopSignal } from '../exit.js';
 import { findRecipient, noteIfBuffered, noteIfStalled, requireResults } from '../find-task.js';
-import { checkRows } from '../import/check.js';
-import { follow } from '../import/follow.js';
-import { openRows } from '../import/open-rows.js';
+import type { Counts } from '../import/progress.js';
 import type { ImportFlags, Rows } from '../import/row.js';
-import { Sender } from '../import/send.js';
 import { Source } from '../import/source.js';
-import { toJson } from '../json.js';
 import { openApp } from '../open-app.js';
 import { answer, note, print } from '../output.js';
-import { stopSignal } from '../signals.js';
-import { counted, digits, printable } from '../text.js';
+import { counted, digits, printable, toJson } from '../text.js';
+
+/** Declares `sheaf enqueue`. */
+export function declareEnqueue(program: Command): void {
+  const command = addCommand(
+    program,
+    'enqueue <task> <file>',
+    'send each row of a CSV, TSV or JSON Lines file, or of -',
+    [
+      '-A tasks.ts enqueue send-email people.csv --dry-run',
+      'enqueue send-email people.csv --id-column email --wait',
+      'enqueue send-email - < people.jsonl',
+    ],
+  )
+    .option('--dry-run', 'check the file and show the first requests, but send nothing')
+    .option('--id-column <name>', "take each request's id from this column, so that a second run is safe")
+    .option('--id-prefix <text>', 'put this before each id, to keep imports apart')
+    .addOption(new Option('--format <format>', 'by default, found from the file').choices(['csv', 'tsv', 'jsonl']))
+    .option('--encoding <name>', "the file's encoding, such as windows-1252 or utf-16le", encoding, 'utf-8')
+    .option('--delimiter <character>', 'what separates cells, or "tab" (default: found from the file)', delimiter)
+    .option('--header-line <line>', 'the line that names the columns; those above it are skipped', wholeNumber(1))
+    .option('--first-line <line>', 'skip the rows that start before this line', wholeNumber(1))
+    .option('--last-line <line>', 'skip the rows that start after this line', wholeNumber(1))
+    .option('--columns <names>', 'the names of the columns, for a file with no header', names)
+    .action(withFlags(enqueue));
+  sends(canWait(command, 'follow the requests to their end, and fail if any does'));
+}
+
+function encoding(text: string): string {
+  try {
+    return new TextDecoder(text).encoding;
+  } catch {
+    throw new InvalidArgumentError('It must be an encoding such as utf-8, utf-16le, windows-1252 or shift_jis.');
+  }
+}
+
+function delimiter(text: string): string {
+  if (/^(tab|\\t)$/i.test(text)) return '\t';
+  if (/^[^"\r\n]$/u.test(text)) return text;
+  throw new InvalidArgumentError('It must be one character other than a quote, or "tab".');
+}
 
 /** Checks a whole file, and then sends a request for each of its rows. */
-export async function enqueue(flags: ImportFlags, name: string, path: string): Promise<void> {
+async function enqueue(flags: ImportFlags, name: string, path: string): Promise<void> {
   if (flags.idPrefix !== undefined && flags.idColumn === undefined)
     throw new CommandError('--id-prefix needs --id-column.');
   // An import makes much garbage and keeps little. Left alone, V8 lets its heap grow to several times what is live.
   setFlagsFromString('--optimize-for-size');
+  // These bring in the CSV parser and the progress bar, which no other command needs.
+  const { openRows } = await import('../import/open-rows.js');
+  const { checkRows } = await import('../import/check.js');
   const app = await openApp(flags, { allowEviction: flags.allowEviction });
   let source: Source | undefined;
   try {
@@ -37,7 +78,8 @@ export async function enqueue(flags: ImportFlags, name: string, path: string): P
 }
 
 async function recipient(app: App, name: string, flags: ImportFlags): Promise<TaskClient> {
-  // A dry run needs no Redis, unless the user's app lacks the task, and its schema would then go unchecked in silence.
+  // A dry run needs no Redis. But if the user's app lacks the task, the name is checked as for a real run. Otherwise a
+  // misspelt name would pass, with no schema checked.
   const isLacking = flags.app !== undefined && !('rule' in app.taskNamed(name));
   if (flags.dryRun && !isLacking) return app.taskNamed(name);
   await app.connect();
@@ -54,6 +96,8 @@ function preview(name: string, total: number, first: Call[], flags: ImportFlags)
 }
 
 async function send(task: TaskClient, rows: Rows, total: number, flags: ImportFlags): Promise<void> {
+  const { Sender } = await import('../import/send.js');
+  const { follow } = await import('../import/progress.js');
   if (total > 0) await noteIfStalled(task);
   const interrupt = new AbortController();
   void stopSignal().then((signal) => {
@@ -75,16 +119,18 @@ async function send(task: TaskClient, rows: Rows, total: number, flags: ImportFl
   answer(flags, { ...summary, ...ended }, describeEnd(ended));
   if (ended.pending > 0 && !interrupt.signal.aborted)
     note('the task is empty, so the missing results expired or were not stored.');
+  if (ended.expired > 0) note('some results expired before they were read. To keep them longer, raise resultExpires.');
   if (ended.failed > 0) note(`to see why, run: sheaf dead list ${task.name}`);
-  if (ended.pending > 0) process.exitCode = EXIT.pending;
+  if (ended.pending + ended.expired > 0) process.exitCode = EXIT.pending;
   if (ended.failed + ended.revoked > 0) process.exitCode = EXIT.failed;
 }
 
-function describeEnd({ succeeded, failed, revoked, pending }: Omit<Progress, 'total'>): string {
+function describeEnd({ succeeded, failed, revoked, expired, pending }: Omit<Counts, 'total'>): string {
   const parts = [
     `${digits(succeeded)} succeeded`,
     `${digits(failed)} failed`,
     revoked > 0 && `${digits(revoked)} revoked`,
+    expired > 0 && `${digits(expired)} ended with an expired result`,
     pending > 0 && `${digits(pending)} with no result`,
   ];
   return `${parts.filter(Boolean).join(', ')}.`;

@@ -1,12 +1,12 @@
+import type { Command } from 'commander';
 import type { App, AsyncResult, Result } from '../../index.js';
-import { confirm } from '../confirm.js';
-import { CommandError, EXIT } from '../exit.js';
+import type { AnswerFlags, AskingFlags, SendingFlags } from '../command.js';
+import { addCommand, canWait, json, jsonFlag, seconds, sends, withFlags, yesFlag } from '../command.js';
+import { CommandError, EXIT, interruptible } from '../exit.js';
 import { findRecipient, noteIfBuffered, noteIfStalled, requireResults, withTask } from '../find-task.js';
-import type { AnswerFlags, AskingFlags, SendingFlags } from '../flags.js';
-import { toJson } from '../json.js';
 import { withApp } from '../open-app.js';
-import { answer, note, print } from '../output.js';
-import { counted, printable } from '../text.js';
+import { answer, confirm, note, print } from '../output.js';
+import { counted, printable, timestamp, toJson } from '../text.js';
 
 interface CallFlags extends SendingFlags {
   args?: unknown;
@@ -23,8 +23,41 @@ interface ResultFlags extends AnswerFlags {
   timeout?: number;
 }
 
+/** Declares `sheaf call`, `sheaf result` and `sheaf revoke`. */
+export function declareRequests(program: Command): void {
+  const callCommand = addCommand(program, 'call <task>', 'send one request, and print its id', [
+    'call add 2 3 --wait',
+    `call send-email '{"to": "user1@example.com"}' --countdown 60`,
+  ])
+    .argument('[args...]', 'each argument, as JSON', (text, earlier: unknown[] = []) => [...earlier, json(text)])
+    .option('--args <json>', 'all arguments, as one JSON array', json)
+    .option('--kwargs <json>', 'named arguments, as a JSON object', json)
+    .option('--headers <json>', 'headers, as a JSON object', json)
+    .option('--countdown <seconds>', 'the wait before the request is ready', seconds)
+    .option('--eta <time>', 'when the request is ready, as ISO text')
+    .option('--expires <when>', 'revoke it unless it starts by then: seconds, or ISO text', secondsOrTime)
+    .option('--id <id>', 'your own id, which is accepted once')
+    .action(withFlags(call));
+  sends(canWait(callCommand, 'wait for the result, and print it instead'));
+
+  const resultCommand = addCommand(program, 'result <task> <id>', "print a request's state, and its value or error", [
+    'result send-email invoice-1042',
+    'result send-email invoice-1042 --timeout 60 --json',
+  ]).action(withFlags(result));
+  canWait(resultCommand, 'wait until the request has ended').addOption(jsonFlag());
+
+  addCommand(program, 'revoke <task> <ids...>', 'end waiting requests as REVOKED', ['revoke send-email invoice-1042'])
+    .addOption(yesFlag())
+    .addOption(jsonFlag())
+    .action(withFlags(revoke));
+}
+
+function secondsOrTime(text: string): number | string {
+  return /^[\d.]+$/.test(text) ? seconds(text) : text;
+}
+
 /** Sends one request, and prints its id, or with --wait its result. */
-export async function call(flags: CallFlags, name: string, given: unknown[]): Promise<void> {
+async function call(flags: CallFlags, name: string, given: unknown[]): Promise<void> {
   const { args = given, kwargs, headers, countdown, eta, expires, id, allowEviction } = flags;
   if (flags.args !== undefined && given.length > 0) throw new CommandError('give arguments or --args, not both.');
   if (!Array.isArray(args)) throw new CommandError(`--args must be a JSON array, as in '[1, "two"]'.`);
@@ -43,21 +76,25 @@ export async function call(flags: CallFlags, name: string, given: unknown[]): Pr
 }
 
 /** Prints a request's state, with its value or its error. */
-export function result(flags: ResultFlags, name: string, id: string): Promise<void> {
+function result(flags: ResultFlags, name: string, id: string): Promise<void> {
   return withTask(flags, name, async (task) => {
     const request = task.result(id);
-    // A single request may have overridden the task's ignoreResult.
-    if (!(await request.ready())) await requireResults(task);
+    // With ignoreResult, Redis still knows a request that has not ended, and one that overrode the option has a result.
+    const { stage } = await request.peek();
+    if (stage === 'unknown' || (stage !== undefined && flags.wait)) await requireResults(task);
     await showResult(request, flags);
   });
 }
 
 /** Ends waiting requests as REVOKED. */
-export function revoke(flags: AskingFlags, name: string, ids: string[]): Promise<void> {
+function revoke(flags: AskingFlags, name: string, ids: string[]): Promise<void> {
   return withTask(flags, name, async (task) => {
     const requests = [...new Set(ids)].map((id) => task.result(id));
     await confirm(flags, `revoke ${counted(requests.length, 'request')} of "${name}"`);
-    const outcomes = await Promise.all(requests.map(async (one) => ({ id: one.id, revoked: await one.revoke() })));
+    const outcomes = await interruptible(
+      () => Promise.all(requests.map(async (one) => ({ id: one.id, revoked: await one.revoke() }))),
+      'Some requests may be revoked. The rest are as they were.',
+    );
     if (flags.json) print(toJson(outcomes));
     for (const { id, revoked } of outcomes) {
       if (!flags.json) print(printable(`${id}: ${revoked ? 'revoked' : 'not waiting, so not revoked'}`));
@@ -75,11 +112,18 @@ async function showResult(request: AsyncResult, flags: ResultFlags): Promise<voi
   if (result.state === 'SUCCESS') return;
   const hasFailed = result.state === 'FAILURE' || result.state === 'REVOKED';
   process.exitCode = hasFailed ? EXIT.failed : EXIT.pending;
-  // The request has not ended, so this error is the wait's own, and says why.
+  // The request has no result, so the error says why the wait ended: a timeout, for example.
   if (!hasFailed && waited instanceof Error) throw waited;
 }
 
-function describe({ state, value, error }: Result): string {
-  if (error) return `${state} ${error.name}: ${error.message}`;
-  return value === undefined ? state : `${state} ${toJson(value)}`;
+function describe(result: Result): string {
+  const { state, stage, value, error } = result;
+  const heading = stage ? `${state} (${describeStage(result)})` : state;
+  if (error) return `${heading} ${error.name}: ${error.message}`;
+  return value === undefined ? heading : `${heading} ${toJson(value)}`;
+}
+
+function describeStage({ stage, dueAt }: Result): string {
+  if (stage === 'unknown') return 'unknown: never sent, or its result is gone';
+  return dueAt ? `delayed until ${timestamp(dueAt)}` : String(stage);
 }

@@ -1,15 +1,14 @@
 import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { App, TaskStatus, WorkerStatus } from '../../index.js';
-import { EXIT, exitCodeOf, messageOf } from '../exit.js';
+import type { Command } from 'commander';
+import type { App, ScheduleStatus, TaskStatus, WorkerStatus } from '../../index.js';
+import type { AnswerFlags } from '../command.js';
+import { addCommand, jsonFlag, timerSeconds, withFlags } from '../command.js';
+import { EXIT, exitCodeOf, messageOf, stopSignal } from '../exit.js';
 import { findTask } from '../find-task.js';
-import type { AnswerFlags } from '../flags.js';
-import { toJson } from '../json.js';
 import { withApp } from '../open-app.js';
 import { type Column, note, paint, print, table } from '../output.js';
-import { describeRule } from '../rule-text.js';
-import { stopSignal } from '../signals.js';
-import { digits, oneLine, printable, span, timestamp } from '../text.js';
+import { counted, describeRule, digits, oneLine, printable, span, timestamp, toJson } from '../text.js';
 
 interface StatusFlags extends AnswerFlags {
   watch?: boolean;
@@ -17,7 +16,7 @@ interface StatusFlags extends AnswerFlags {
 }
 
 const CLEAR_SCREEN = '\x1b[H\x1b[J';
-const LEAST_INTERVAL_MS = 100;
+const MIN_INTERVAL_MS = 100;
 
 const figure = (title: string, cell: (task: TaskStatus) => string): Column<TaskStatus> => ({
   title,
@@ -44,8 +43,46 @@ const WORKER_COLUMNS: Column<WorkerStatus>[] = [
   { title: 'STARTED', cell: (worker) => timestamp(worker.startedAt) },
 ];
 
+type StuckRow = WorkerStatus['stuck'][number] & { workerId: string };
+
+const STUCK_COLUMNS: Column<StuckRow>[] = [
+  { title: 'STUCK BATCH', cell: (batch) => batch.id },
+  { title: 'TASK', cell: (batch) => batch.task },
+  { title: 'REQUESTS', cell: (batch) => digits(batch.size), isNumber: true },
+  { title: 'RUNNING FOR', cell: (batch) => span(batch.seconds), isNumber: true },
+  { title: 'WORKER', cell: (batch) => batch.workerId },
+];
+
+const SCHEDULE_COLUMNS: Column<ScheduleStatus>[] = [
+  { title: 'SCHEDULE', cell: ({ name }) => name },
+  { title: 'ACTION', cell: ({ action, task }) => `${action} ${task}` },
+  { title: 'WHEN', cell: ({ cron, every, timezone }) => (every ? `every ${span(every)}` : `${cron} (${timezone})`) },
+  { title: 'NEXT RUN', cell: ({ nextRun }) => timestamp(nextRun) },
+  { title: 'LAST RUN', cell: ({ lastRun }) => (lastRun ? timestamp(lastRun) : 'never') },
+];
+
+/** Declares `sheaf status`. */
+export function declareStatus(program: Command): void {
+  addCommand(program, 'status [tasks...]', "show each task's backlog, pace and workers", [
+    '-b redis://127.0.0.1:6379/0 status',
+    'status --watch',
+    'status send-email --json',
+  ])
+    .option('-w, --watch', 'keep it up to date, until Ctrl-C')
+    .option('--interval <seconds>', 'the time between looks, with --watch', timerSeconds, 1)
+    .addOption(jsonFlag())
+    .action(withFlags(status));
+}
+
+/** Declares `sheaf schedules`. */
+export function declareSchedules(program: Command): void {
+  addCommand(program, 'schedules', 'list the schedules and their next runs', ['schedules --json'])
+    .addOption(jsonFlag())
+    .action(withFlags(schedules));
+}
+
 /** Prints the counts of every task, or of some tasks with their rules and workers. */
-export function status(flags: StatusFlags, names: string[]): Promise<void> {
+function status(flags: StatusFlags, names: string[]): Promise<void> {
   return withApp(flags, async (app) => {
     for (const name of names) await findTask(app, name);
     const look = async (): Promise<string> => {
@@ -71,7 +108,7 @@ async function watch(look: () => Promise<string>, { json, interval }: StatusFlag
       if (isScreen) print(CLEAR_SCREEN + paint('red', oneLine(messageOf(error))));
       else note(messageOf(error));
     }
-    await sleep(Math.max(LEAST_INTERVAL_MS, interval * 1000));
+    await sleep(Math.max(MIN_INTERVAL_MS, interval * 1000));
   }
 }
 
@@ -81,7 +118,17 @@ function render(app: App, tasks: TaskStatus[], inDetail: boolean): string {
     printable(`Flush rule of ${name}: ${rule ? describeRule(rule) : 'unknown until a worker serves it'}`),
     ...(workers.length > 0 ? [table(WORKER_COLUMNS, workers)] : []),
   ]);
-  return [table(TASK_COLUMNS, tasks), ...details].join('\n\n');
+  const stuck = stuckBatches(tasks);
+  return [table(TASK_COLUMNS, tasks), ...(stuck.length > 0 ? [table(STUCK_COLUMNS, stuck)] : []), ...details].join(
+    '\n\n',
+  );
+}
+
+/** Each stuck batch once, though its worker is listed under every task that it serves. */
+function stuckBatches(tasks: TaskStatus[]): StuckRow[] {
+  const workers = tasks.flatMap((task) => task.workers);
+  const rows = workers.flatMap(({ id, stuck }) => stuck.map((batch) => ({ ...batch, workerId: id })));
+  return [...new Map(rows.map((row) => [`${row.workerId}\n${row.task}\n${row.id}`, row])).values()];
 }
 
 function describeFill({ meanBatchSize, batchFill }: TaskStatus): string {
@@ -90,9 +137,24 @@ function describeFill({ meanBatchSize, batchFill }: TaskStatus): string {
 }
 
 function describeState({ paused, workers, rateLimited, waiting, running, flushIn }: TaskStatus): string {
-  const obstacles = [paused && 'paused', workers.length === 0 && 'no worker', rateLimited && 'rate-limited'];
+  const stuck = workers.filter((worker) => worker.stuck.length > 0).length;
+  const obstacles = [
+    paused && 'paused',
+    workers.length === 0 && 'no worker',
+    stuck > 0 && `${counted(stuck, 'worker')} stuck`,
+    rateLimited && 'rate-limited',
+  ];
   if (obstacles.some(Boolean)) return obstacles.filter(Boolean).join(', ');
   if (running > 0) return 'running';
   if (waiting === 0) return 'idle';
   return flushIn ? `flush in ${span(flushIn)}` : 'due';
+}
+
+/** Lists the schedules that workers have stored. */
+function schedules(flags: AnswerFlags): Promise<void> {
+  return withApp(flags, async (app) => {
+    const all = await app.schedules();
+    if (flags.json) print(toJson(all));
+    else print(all.length > 0 ? table(SCHEDULE_COLUMNS, all) : 'No worker has stored a schedule.');
+  });
 }

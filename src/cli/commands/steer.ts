@@ -1,11 +1,27 @@
-import { confirm } from '../confirm.js';
+import type { Command } from 'commander';
+import type { AnswerFlags, AskingFlags } from '../command.js';
+import { addCommand, jsonFlag, withFlags, yesFlag } from '../command.js';
+import { interruptible } from '../exit.js';
 import { noteIfStalled, withTask } from '../find-task.js';
-import type { AnswerFlags, AskingFlags } from '../flags.js';
-import { answer } from '../output.js';
+import { answer, confirm } from '../output.js';
 import { counted, digits } from '../text.js';
 
+/** Declares `sheaf flush`, `sheaf pause`, `sheaf resume` and `sheaf purge`. */
+export function declareSteering(program: Command): void {
+  for (const [name, run, description] of [
+    ['flush', flush, 'run what is waiting now, whatever the flush rule says'],
+    ['pause', pause, "stop every worker from starting a task's batches"],
+    ['resume', resume, 'undo pause'],
+    ['purge', purge, 'end every waiting and delayed request as REVOKED'],
+  ] as const) {
+    const command = addCommand(program, `${name} <task>`, description, [`${name} send-email`]);
+    if (name === 'purge') command.addOption(yesFlag());
+    command.addOption(jsonFlag()).action(withFlags(run));
+  }
+}
+
 /** Makes all that a task has waiting due now. */
-export function flush(flags: AnswerFlags, name: string): Promise<void> {
+function flush(flags: AnswerFlags, name: string): Promise<void> {
   return withTask(flags, name, async (task) => {
     const { waiting } = await task.stats();
     await task.flush();
@@ -15,7 +31,7 @@ export function flush(flags: AnswerFlags, name: string): Promise<void> {
 }
 
 /** Stops every worker from starting a task's batches. */
-export function pause(flags: AnswerFlags, name: string): Promise<void> {
+function pause(flags: AnswerFlags, name: string): Promise<void> {
   return withTask(flags, name, async (task) => {
     await task.pause();
     const sentence = `Paused "${name}". Running batches finish, and requests are still accepted.`;
@@ -24,7 +40,7 @@ export function pause(flags: AnswerFlags, name: string): Promise<void> {
 }
 
 /** Undoes `pause`. */
-export function resume(flags: AnswerFlags, name: string): Promise<void> {
+function resume(flags: AnswerFlags, name: string): Promise<void> {
   return withTask(flags, name, async (task) => {
     await task.resume();
     answer(flags, { task: name, paused: false }, `Resumed "${name}".`);
@@ -32,7 +48,7 @@ export function resume(flags: AnswerFlags, name: string): Promise<void> {
 }
 
 /** Ends a task's waiting and delayed requests as REVOKED. */
-export function purge(flags: AskingFlags, name: string): Promise<void> {
+function purge(flags: AskingFlags, name: string): Promise<void> {
   return withTask(flags, name, async (task) => {
     const { waiting, delayed } = await task.stats();
     let purged = 0;
@@ -41,7 +57,7 @@ export function purge(flags: AskingFlags, name: string): Promise<void> {
         flags,
         `discard ${digits(waiting)} waiting and ${counted(delayed, 'delayed request')} of "${name}"`,
       );
-      purged = await task.purge();
+      purged = await interruptible(() => task.purge(), 'Some requests may be purged. The rest are still queued.');
     }
     answer(flags, { task: name, purged }, `Purged ${counted(purged, 'request')} of "${name}".`);
   });

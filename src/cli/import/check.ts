@@ -3,9 +3,9 @@ import type { Call, TaskClient } from '../../index.js';
 import { CommandError, messageOf } from '../exit.js';
 import { note } from '../output.js';
 import { counted } from '../text.js';
-import { toCall } from './calls.js';
-import { ProgressBar } from './progress-bar.js';
+import { ProgressBar } from './progress.js';
 import type { ImportFlags, Rows } from './row.js';
+import { toCall } from './row.js';
 
 const SHOWN_CALLS = 10;
 const SHOWN_FAULTS = 10;
@@ -18,7 +18,7 @@ export async function checkRows(
 ): Promise<{ total: number; first: Call[] }> {
   const first: Call[] = [];
   const faults: string[] = [];
-  // A million ids take too much memory, and their fingerprints take 8 MB.
+  // Repeated ids are found by fingerprint: a million fingerprints take 8 MB, and the ids would take far more.
   const fingerprints: number[] = [];
   let total = 0;
   const bar = new ProgressBar('Checking');
@@ -47,13 +47,13 @@ export async function checkRows(
 }
 
 /** Finds rows that have the id of an earlier one. Redis would drop them, as if an earlier run had sent them. */
-async function repeatedIds(rows: Rows, flags: ImportFlags, suspects: Set<number>): Promise<string[]> {
+async function repeatedIds(rows: Rows, flags: ImportFlags, repeated: Set<number>): Promise<string[]> {
   const faults: string[] = [];
   const lineOf = new Map<string, number>();
-  if (suspects.size === 0) return faults;
+  if (repeated.size === 0) return faults;
   for await (const { line, value } of rows()) {
     const id = toCall(value, flags).id as string;
-    if (!suspects.has(fingerprint(id))) continue;
+    if (!repeated.has(fingerprint(id))) continue;
     if (!lineOf.has(id)) lineOf.set(id, line);
     else if (faults.push(`line ${line}: its id "${id}" is also on line ${lineOf.get(id)}.`) === SHOWN_FAULTS) break;
   }
@@ -64,7 +64,7 @@ function fingerprint(id: string): number {
   return Number.parseInt(hash('sha1', id).slice(0, 13), 16);
 }
 
-/** Some of the numbers that occur more than once: far more than are shown, and far more than chance gives. */
+/** Up to 10,000 numbers that occur more than once. That is enough to find true repeats among any hash collisions. */
 function repeats(numbers: number[]): Set<number> {
   const sorted = new Float64Array(numbers).sort();
   return new Set(sorted.filter((number, at) => number === sorted[at - 1]).slice(0, 10_000));

@@ -11,7 +11,7 @@ export interface Cells {
 const CANDIDATES = [',', ';', '\t', '|'];
 const SAMPLE_ROWS = 100;
 
-/** The options of csv-parse that leave it to Sheaf to judge a row, and so to say what is wrong with it. */
+/** Makes csv-parse accept malformed rows, so that Sheaf can check them and say what is wrong. */
 export const LENIENT = { record_delimiter: '\n', relax_column_count: true, relax_quotes: true, skip_empty_lines: true };
 
 /** Whether a cell has nothing in it but space. */
@@ -50,7 +50,7 @@ export function usualWidth(rows: Cells[]): { width: number; count: number } {
   return { width, count };
 }
 
-/** Whether the rows of this width are the table, and not a few odd ones: they are half of all, or the last. */
+/** Whether this is the table's width: at least half of the rows have it, or the last two do. */
 export function isTableOf(width: number, rows: Cells[]): boolean {
   const fits = ({ cells }: Cells): boolean => cells.length === width;
   return rows.filter(fits).length * 2 >= rows.length || rows.slice(-2).every(fits);
@@ -68,7 +68,7 @@ export function findDelimiter(sample: string, fromLine: number): string {
     const splitsFirst = Number(rows[0]?.cells.length) > 1;
     return { delimiter, rows, strayQuotes, splitsFirst, ...usualWidth(rows) };
   });
-  // What splits neither the first row nor the table under it is only a character in some cells.
+  // A candidate that splits neither the first row nor the table under it is just a character inside some cells.
   const [best, second] = tried
     .filter(({ splitsFirst, width, rows }) => splitsFirst || isTableOf(width, rows))
     .sort((one, other) => other.count - one.count || one.strayQuotes - other.strayQuotes);

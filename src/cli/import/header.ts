@@ -11,8 +11,9 @@ const filled = ({ cells }: Cells): string[] => cells.filter((cell) => !isBlank(c
 const isNames = (row: Cells): boolean => !row.cells.some(isValue);
 
 /**
- * Finds the header among a table's first rows. A title is skipped only where its shape and an empty row both set it
- * apart. Any other doubt stops the import, since a wrong guess would send wrong requests.
+ * Finds the header among a table's first rows. A title is skipped only if it has one cell, and an empty row lies
+ * between it and a wider header. Any other ambiguity stops the import,
+ * since a wrong guess would send wrong requests.
  */
 export function findHeader(rows: [Cells, ...Cells[]]): Cells {
   const [first] = rows;
@@ -27,8 +28,8 @@ export function findHeader(rows: [Cells, ...Cells[]]): Cells {
       wider && first.cells.length === 1
         ? 'If the file has one column, name a --delimiter that is in none of its cells.'
         : `If line ${first.line} is, add --header-line ${first.line}.`;
-    const doubt = `${quote(first)} may be a title. If line ${rival.line} (${quote(rival)}) is the header`;
-    throw unreadable(first.line, `${doubt}, add --header-line ${rival.line}. ${advice}`);
+    const ambiguity = `${quote(first)} may be a title. If line ${rival.line} (${quote(rival)}) is the header`;
+    throw unreadable(first.line, `${ambiguity}, add --header-line ${rival.line}. ${advice}`);
   }
   if (!isNames(first)) {
     const advice = `If the file has none, name its columns with --columns. If this is one, add --header-line ${first.line}.`;
@@ -47,7 +48,8 @@ function widerHeader(rows: [Cells, ...Cells[]]): Cells | undefined {
   if (!isTableWider && !isPadded) return undefined;
   const wider = rows.find((row) => filled(row).length >= most && row !== first);
   if (!wider || filled(first).length >= filled(wider).length) return undefined;
-  // Above rows of values, several names are a header that lacks one, which the check of each row reports.
+  // If the wider row holds values and the first row has several names, the first row is a header with a name missing.
+  // The check of each row reports that.
   return isNames(wider) || filled(first).length === 1 ? wider : undefined;
 }
 

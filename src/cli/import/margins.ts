@@ -14,20 +14,21 @@ export async function* between(rows: AsyncGenerator<Row>, flags: ImportFlags): A
 }
 
 /**
- * Marks as bad what a spreadsheet has in a table's margins: units under the header, and totals at the foot. Either may
- * be a true row, so a flag that names the line settles it.
+ * Marks as bad a first row that looks like units, and a last row that looks like totals, as spreadsheets often have.
+ * Either may be real data, so the user must decide with --first-line or --last-line.
  */
 export async function* checkMargins(rows: AsyncGenerator<Row>, flags: ImportFlags): AsyncGenerator<Row> {
   let held: Row | undefined;
   let mayBeUnits = !flags.firstLine;
   for await (const row of rows) {
     if (held) {
-      yield mayBeUnits && isUnits(held, row) ? doubt(held, 'units', '--first-line', held.line + 1) : held;
+      yield mayBeUnits && isUnits(held, row) ? markAmbiguous(held, 'units', '--first-line', held.line + 1) : held;
       mayBeUnits = false;
     }
     held = row;
   }
-  if (held) yield !flags.lastLine && isTotals(held) ? doubt(held, 'totals', '--last-line', held.line - 1) : held;
+  if (held)
+    yield !flags.lastLine && isTotals(held) ? markAmbiguous(held, 'totals', '--last-line', held.line - 1) : held;
 }
 
 /** Whether a row has nothing but a short word or sign above some of the next row's numbers. */
@@ -46,7 +47,7 @@ function cellsOf({ value }: Row): string[] {
   return Object.values((value ?? {}) as Record<string, string>).map((cell) => cell.trim());
 }
 
-function doubt({ line }: Row, what: string, flag: string, lineThatSkips: number): Row {
+function markAmbiguous({ line }: Row, what: string, flag: string, lineThatSkips: number): Row {
   return {
     line,
     fault: `it looks like a row of ${what}. Add ${flag} ${lineThatSkips} to skip it, or ${flag} ${line} to send it.`,

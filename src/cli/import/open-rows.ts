@@ -1,18 +1,19 @@
 import { extname } from 'node:path';
 import type { TaskClient } from '../../index.js';
-import { CommandError } from '../exit.js';
+import { CommandError, messageOf } from '../exit.js';
 import { note } from '../output.js';
-import { jsonRows } from './json-lines.js';
+import { parseJson } from '../text.js';
 import { between, checkMargins } from './margins.js';
-import { foldName, type ImportFlags, type Rows, unreadable } from './row.js';
+import { foldName, type ImportFlags, type Row, type Rows, unreadable } from './row.js';
 import type { Source } from './source.js';
 import { findLayout, tableRows } from './table.js';
 
 const SAMPLE_LENGTH = 256 * 1024;
 const JSON_ENDINGS = ['.jsonl', '.ndjson', '.json'];
 const BINARY_ENDINGS = ['.xlsx', '.xls', '.ods', '.numbers', '.gz', '.zip'];
+const ONE_VALUE_A_LINE = `JSON Lines has one whole value on each line. To convert a JSON array, use: jq -c '.[]'`;
 
-/** Works out how a file is written, and gives the way to read its rows. */
+/** Works out how a file is written, and gives a function that reads its rows. */
 export async function openRows(source: Source, path: string, flags: ImportFlags, task: TaskClient): Promise<Rows> {
   const ending = extname(path).toLowerCase();
   if (!flags.format && BINARY_ENDINGS.includes(ending)) {
@@ -57,7 +58,7 @@ async function spellAsSchema(names: string[], task: TaskClient): Promise<string[
   });
 }
 
-/** A Standard Schema does not list its fields, but it shows them by looking for each in an empty row. */
+/** Finds the schema's field names. A Standard Schema does not list them, so this records what it reads from a row. */
 async function fieldsOf(task: TaskClient): Promise<string[]> {
   const sought: (string | symbol)[] = [];
   const spy = new Proxy(
@@ -68,7 +69,43 @@ async function fieldsOf(task: TaskClient): Promise<string[]> {
     },
   );
   await task.check([spy]).catch(() => {});
-  // The language itself looks for these in any object.
+  // JavaScript itself reads these from any object.
   const builtIn = (field: string): boolean => field in {} || field === 'then' || field === 'toJSON';
   return sought.filter((field) => typeof field === 'string').filter((field) => !builtIn(field));
+}
+
+/**
+ * Reads a value from each line that is not empty.
+ * @param isDeclared Whether --format was given. Without it, a file that is one array is refused as plain JSON.
+ */
+async function* jsonRows(source: Source, isDeclared: boolean): AsyncGenerator<Row> {
+  let line = 0;
+  let first: Row | undefined;
+  let count = 0;
+  for await (const lines of source.text()) {
+    for (const whole of lines.slice(0, -1).split('\n')) {
+      line++;
+      // This also drops the byte-order mark that is left in the middle when files are concatenated.
+      const text = whole.trim();
+      if (text === '') continue;
+      const row = readRow(line, text);
+      first ??= row;
+      if (++count === 1 && row.fault && /^\[|^\{$/.test(text)) throw unreadable(line, `${ONE_VALUE_A_LINE}.`);
+      yield row;
+    }
+  }
+  if (first && count === 1 && Array.isArray(first.value) && !isDeclared) {
+    throw unreadable(
+      first.line,
+      `the file is one array. ${ONE_VALUE_A_LINE}. To send it as one row, add --format jsonl.`,
+    );
+  }
+}
+
+function readRow(line: number, text: string): Row {
+  try {
+    return { line, value: parseJson(text) };
+  } catch (error) {
+    return { line, fault: `it is not JSON: ${messageOf(error)}` };
+  }
 }

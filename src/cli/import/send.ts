@@ -1,12 +1,11 @@
-import { constants } from 'node:os';
 import type { GroupResult, TaskClient } from '../../index.js';
-import { CommandError, exitCodeOf, messageOf } from '../exit.js';
+import { CommandError, exitCodeOf, exitCodeOfSignal, messageOf } from '../exit.js';
 import { digits } from '../text.js';
-import { toCall } from './calls.js';
-import { ProgressBar } from './progress-bar.js';
+import { ProgressBar } from './progress.js';
 import type { ImportFlags, Row, Rows } from './row.js';
+import { toCall } from './row.js';
 
-// A group holds the id of each of its requests, so a file is sent as many groups, which are then let go.
+// A group holds the id of each of its requests, so a file is sent as many small groups, to bound the memory.
 const GROUP_SIZE = 2_000;
 
 /** Sends the rows of a checked file, and knows how far it has got. */
@@ -75,16 +74,18 @@ export class Sender {
   #describeStop(error: unknown): string {
     const through = this.#handled > 0 ? `, through line ${this.#lastLine}` : '';
     const { mayBeStored } = error as { mayBeStored?: boolean };
-    const doubt = mayBeStored ? ', and perhaps some of the next, which only --id-column keeps from running twice' : '';
+    const unconfirmed = mayBeStored
+      ? ', and perhaps some of the next, which only --id-column keeps from running twice'
+      : '';
     const advice =
       this.flags.idColumn === undefined
         ? `To send only the rest, run it again with --first-line ${Math.max(this.#lastLine + 1, this.flags.firstLine ?? 1)}.`
         : 'Run the same command again to send the rest.';
-    return `Redis has ${digits(this.#handled)} of ${digits(this.total)} rows${through}${doubt}. ${advice}`;
+    return `Redis has ${digits(this.#handled)} of ${digits(this.total)} rows${through}${unconfirmed}. ${advice}`;
   }
 }
 
 /** The error for an import that a signal stopped, with the shell's exit code for that signal. */
 function interrupted({ reason }: AbortSignal): CommandError {
-  return new CommandError(`stopped by ${reason}.`, 128 + constants.signals[reason as NodeJS.Signals]);
+  return new CommandError(`stopped by ${reason}.`, exitCodeOfSignal(reason));
 }

@@ -57,7 +57,7 @@ export class Source {
     if (rest !== '') yield withNewlines(`${rest}\n`);
   }
 
-  /** Refuses a file that was written to since it was opened, for what was checked is then not what would be sent. */
+  /** Throws if the file has changed since it was opened, because the rows to send would not be those checked. */
   async requireUnchanged(): Promise<void> {
     const { size, mtimeMs } = await this.file.stat();
     if (size !== this.stats.size || mtimeMs !== this.stats.mtimeMs) {
@@ -85,7 +85,7 @@ export class Source {
   }
 
   #badBytes(firstLine: number, bytes: Buffer | undefined): CommandError {
-    // A later piece may start in the middle of a character, which is not the fault.
+    // A chunk after the first may start in the middle of a valid character, so its first three characters are skipped.
     const text = new TextDecoder(this.encoding).decode(bytes);
     const faultAt = Math.max(0, text.indexOf('\ufffd', firstLine > 1 ? 3 : 0));
     const advice = "Name the file's encoding, as in --encoding windows-1252 or --encoding utf-16le.";
@@ -108,7 +108,7 @@ function withNewlines(text: string): string {
 async function spool(input: Readable): Promise<FileHandle> {
   const path = join(tmpdir(), `sheaf-${randomUUID()}`);
   const file = await open(path, 'wx+', 0o600);
-  // With no name, the copy goes when the process does, however that ends.
+  // The system deletes an unlinked file when the process ends, even if it is killed.
   await unlink(path);
   await writeFile(file, input);
   return file;

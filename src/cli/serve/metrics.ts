@@ -5,14 +5,15 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { Counter, Gauge, Histogram, Registry } from 'prom-client';
 import type { TaskClient, TaskStats } from '../../index.js';
 import { CommandError, messageOf } from '../exit.js';
-import { type Crew, OUTCOME_EVENTS, type Report } from './crew.js';
+import { counted, printable, span } from '../text.js';
+import { OUTCOME_EVENTS, type Report, type WorkerOrSupervisor } from './reports.js';
 
 const SIZES = [1, 2, 5, 10, 25, 50, 100, 250, 500, 1_000, 2_500, 10_000];
 const SECONDS = [0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3_600];
 // A scrape that waited for an absent Redis would time out, and lose the worker's own counts too.
-const REDIS_PATIENCE_MS = 2_000;
+const REDIS_TIMEOUT_MS = 2_000;
 
-/** Counts what a crew does, and serves it to Prometheus, with a health check. */
+/** Counts what the workers do, and serves it to Prometheus, with a health check. */
 export class Metrics {
   // A registry of its own, so that nothing clashes with the user's metrics.
   readonly #registry = new Registry();
@@ -28,7 +29,7 @@ export class Metrics {
 
   constructor(
     private readonly tasks: readonly TaskClient[],
-    private readonly crew: Crew,
+    private readonly workers: WorkerOrSupervisor,
   ) {
     // Prometheus sees no increase in a series that first appears at 1.
     for (const { name: task } of tasks) {
@@ -63,17 +64,26 @@ export class Metrics {
     };
     if (path === '/metrics') send(200, await this.#scrape(), this.#registry.contentType);
     else if (path !== '/healthz') send(404, 'Only /metrics and /healthz are here.\n');
-    else if (this.crew.isHealthy) send(200, 'ok\n');
-    else send(503, 'The worker cannot reach Redis, or is starting or stopping.\n');
+    else if (this.workers.isHealthy) send(200, `ok\n${this.#describeStuck()}`);
+    else send(503, `The worker cannot reach Redis, or is starting or stopping.\n${this.#describeStuck()}`);
+  }
+
+  /** A line for each stuck batch. They do not fail the check, since a slow batch looks the same as one that hangs. */
+  #describeStuck(): string {
+    const lines = this.workers.stuck.map(
+      ({ task, id, size, seconds }) =>
+        `stuck: batch ${id} of task "${task}", ${counted(size, 'request')}, running for ${span(seconds)}`,
+    );
+    return lines.map((line) => `${printable(line)}\n`).join('');
   }
 
   async #scrape(): Promise<string> {
     const reading = Promise.all(this.tasks.map(async (task) => [task.name, await task.stats()] as const));
-    const counts = await Promise.race([reading.catch(() => []), sleep(REDIS_PATIENCE_MS, [])]);
-    // Without Redis the gauges are left out, since old values would pass for true ones.
+    const counts = await Promise.race([reading.catch(() => []), sleep(REDIS_TIMEOUT_MS, [])]);
+    // Without Redis the gauges are left out, since stale values would look current.
     for (const gauge of [this.#backlog, this.#oldest, this.#paused]) gauge.reset();
     for (const [task, stats] of counts) this.#setGauges(task, stats);
-    this.#healthy.set(Number(this.crew.isHealthy));
+    this.#healthy.set(Number(this.workers.isHealthy));
     return this.#registry.metrics();
   }
 

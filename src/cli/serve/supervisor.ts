@@ -2,9 +2,9 @@ import { type ChildProcess, fork } from 'node:child_process';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { CommandError, EXIT } from '../exit.js';
 import { span } from '../text.js';
-import type { ChildNews, ChildOrders } from './child.js';
-import type { Crew, Reporter, WorkerFlags } from './crew.js';
-import { LAST_WORDS_FD } from './vitals.js';
+import type { ChildMessage, SupervisorMessage } from './child.js';
+import type { Health, Reporter, WorkerFlags, WorkerOrSupervisor } from './reports.js';
+import { KILL_REASON_FD } from './watchdog.js';
 
 const FIRST_BACKOFF_MS = 250;
 const LONGEST_BACKOFF_MS = 30_000;
@@ -13,12 +13,19 @@ const STEADY_MS = 10_000;
 // A worker may need this long after its shutdown deadline to tell Redis that it has left.
 const LEAVING_MS = 4_000;
 
+/** How a child ended. */
+interface ChildExit {
+  reason: CommandError;
+  pid: number | undefined;
+  hadUncaught: boolean;
+}
+
 /** Keeps a number of worker processes running. */
-export class Supervisor implements Crew {
-  /** Each live child, and whether it last said that it was healthy. */
-  readonly #children = new Map<ChildProcess, boolean>();
+export class Supervisor implements WorkerOrSupervisor {
+  /** Each live child, and what it last said of its health. */
+  readonly #children = new Map<ChildProcess, Health>();
   readonly #stopping = new AbortController();
-  readonly #posts: Promise<void>[] = [];
+  readonly #restartLoops: Promise<void>[] = [];
 
   constructor(
     private readonly count: number,
@@ -28,14 +35,19 @@ export class Supervisor implements Crew {
 
   /** One healthy child is enough, since the others are being replaced. */
   get isHealthy(): boolean {
-    return !this.#stopping.signal.aborted && [...this.#children.values()].includes(true);
+    return !this.#stopping.signal.aborted && [...this.#children.values()].some((health) => health.isHealthy);
   }
 
-  /** Resolves once every child is ready. One that cannot start at all is a fault to report, not to retry. */
+  /** The stuck batches of all children. */
+  get stuck(): Health['stuck'] {
+    return [...this.#children.values()].flatMap((health) => health.stuck);
+  }
+
+  /** Resolves once every child is ready. If a child fails before it is ready, this stops the others and rejects. */
   async start(): Promise<void> {
     process.on('exit', () => this.#killAll());
     const starts = Array.from({ length: this.count }, () => {
-      return new Promise<void>((onReady, onFailed) => this.#posts.push(this.#keepFilled(onReady, onFailed)));
+      return new Promise<void>((onReady, onFailed) => this.#restartLoops.push(this.#keepRunning(onReady, onFailed)));
     });
     await Promise.all(starts).catch(async (error) => {
       await this.stop();
@@ -56,56 +68,64 @@ export class Supervisor implements Crew {
       this.#killAll();
     };
     const killer = setTimeout(killLate, this.flags.shutdownTimeout * 1000 + LEAVING_MS);
-    await Promise.all(this.#posts);
+    await Promise.all(this.#restartLoops);
     clearTimeout(killer);
   }
 
   /** Runs one child after another, until the supervisor stops. */
-  async #keepFilled(onReady: () => void, onFailed: (error: Error) => void): Promise<void> {
+  async #keepRunning(onReady: () => void, onFailed: (error: Error) => void): Promise<void> {
     const { signal } = this.#stopping;
     let hasStarted = false;
     for (let backoffMs = FIRST_BACKOFF_MS; !signal.aborted; backoffMs = Math.min(backoffMs * 2, LONGEST_BACKOFF_MS)) {
       const forkedAtMs = performance.now();
-      const { ending, pid } = await this.#runChild(() => {
+      const { reason, pid, hadUncaught } = await this.#runChild(() => {
         hasStarted = true;
         onReady();
       });
-      if (signal.aborted) return;
-      if (!hasStarted) return onFailed(ending);
+      if (signal.aborted) {
+        // No other child takes this one's place, so the command fails as a single process would.
+        if (hadUncaught) process.exitCode ||= EXIT.failed;
+        return;
+      }
+      if (!hasStarted) return onFailed(reason);
       if (performance.now() - forkedAtMs > STEADY_MS) backoffMs = FIRST_BACKOFF_MS;
-      const message = `${ending.message} Another starts in ${span(backoffMs / 1000)}.`;
+      const message = `${reason.message} Another starts in ${span(backoffMs / 1000)}.`;
       this.report({ kind: 'log', level: 'error', message, details: { pid, restartIn: backoffMs / 1000 } });
       await sleep(backoffMs, undefined, { signal }).catch(() => {});
     }
   }
 
   /** Runs a child to its end, and gives the reason for that. */
-  #runChild(onReady: () => void): Promise<{ ending: CommandError; pid: number | undefined }> {
+  #runChild(onReady: () => void): Promise<ChildExit> {
     const child = fork(new URL('./child.js', import.meta.url), [String(process.pid)], {
       stdio: ['ignore', 'inherit', 'inherit', 'ipc', 'pipe'],
     });
     const { pid } = child;
     let failure: CommandError | undefined;
-    this.#children.set(child, false);
-    child.on('message', (message: { sheaf?: string }) => {
+    let hadUncaught = false;
+    this.#children.set(child, { isHealthy: false, stuck: [] });
+    child.on('message', (received: { sheaf?: string }) => {
       // The user's own code may send messages too, as it would to a process manager.
-      if (typeof message?.sheaf !== 'string') return;
-      const news = JSON.parse(message.sheaf) as ChildNews;
-      switch (news.kind) {
+      if (typeof received?.sheaf !== 'string') return;
+      const message = JSON.parse(received.sheaf) as ChildMessage;
+      switch (message.kind) {
         case 'listening':
           return tell(child, this.#stopping.signal.aborted ? { kind: 'stop' } : { kind: 'start', flags: this.flags });
         case 'ready':
           return onReady();
         case 'health':
-          return this.#children.has(child) && this.#children.set(child, news.isHealthy);
+          return this.#children.has(child) && this.#children.set(child, message.health);
         case 'failed':
-          failure = new CommandError(news.message, news.exitCode);
+          failure = new CommandError(message.message, message.exitCode);
           return;
+        case 'uncaught':
+          hadUncaught = true;
+          return this.report(message);
         default:
-          return this.report(news);
+          return this.report(message);
       }
     });
-    child.stdio?.[LAST_WORDS_FD]?.on('data', (reason) => {
+    child.stdio?.[KILL_REASON_FD]?.on('data', (reason) => {
       failure = new CommandError(`worker process ${pid} was killed, because ${reason}.`, EXIT.failed);
     });
     child.on('error', (error) => {
@@ -114,8 +134,13 @@ export class Supervisor implements Crew {
     return new Promise((resolve) => {
       child.on('close', (code, signal) => {
         this.#children.delete(child);
+        const cause = hadUncaught ? ' after an uncaught error' : '';
         const how = signal ? `was killed by ${signal}` : `exited with code ${code}`;
-        resolve({ ending: failure ?? new CommandError(`worker process ${pid} ${how}.`, EXIT.failed), pid });
+        resolve({
+          reason: failure ?? new CommandError(`worker process ${pid} ${how}${cause}.`, EXIT.failed),
+          pid,
+          hadUncaught,
+        });
       });
     });
   }
@@ -125,7 +150,7 @@ export class Supervisor implements Crew {
   }
 }
 
-function tell(child: ChildProcess, orders: ChildOrders): void {
-  // A child that cannot be told is ending, which its 'close' event reports.
-  if (child.connected) child.send(orders, () => {});
+function tell(child: ChildProcess, message: SupervisorMessage): void {
+  // A child that is disconnected is exiting, which its 'close' event reports.
+  if (child.connected) child.send(message, () => {});
 }

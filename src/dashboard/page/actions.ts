@@ -28,7 +28,8 @@ export async function replay(target: Target): Promise<boolean> {
   return perform(async () => {
     const query = { ...queryOf(target), includeMayHaveRun: String(includeMayHaveRun) };
     const { retried, skipped } = await post('replay', query);
-    const left = skipped > 0 ? ` Skipped ${figure(skipped)} that may have run.` : '';
+    const reason = `${includeMayHaveRun ? '' : 'may have run or '}${skipped === 1 ? 'was' : 'were'} superseded`;
+    const left = skipped > 0 ? ` Skipped ${figure(skipped)} that ${reason}.` : '';
     return `Replayed ${counted(retried, 'dead letter')}.${left}`;
   });
 }

@@ -4,10 +4,13 @@ import { h, type View } from './dom.js';
 import { figure, moment } from './format.js';
 import { stat } from './parts.js';
 
+const SUPERSEDED = 'It is from an earlier request. The id has been sent again since, so a replay skips this letter.';
+
 /** All that is known of one dead letter. */
 export function letterDetails(letter: LetterView): View {
   return h(
     'div.details',
+    letter.superseded && h('p.caution', h('strong', 'This dead letter is superseded. '), SUPERSEDED),
     letter.mayHaveRun && h('p.caution', h('strong', 'This request may have run. '), MAY_HAVE_RUN),
     h(
       'dl',

@@ -1,7 +1,8 @@
-import type { Finding } from '../wire.js';
+import type { RequestView } from '../wire.js';
 import { remove, replay } from './actions.js';
 import { notifyFault } from './dialogs.js';
 import { h, type View } from './dom.js';
+import { moment } from './format.js';
 import { fields, letterDetails } from './letter.js';
 import { badge, button, empty, type Tone } from './parts.js';
 import { linkTo } from './refresh.js';
@@ -9,9 +10,9 @@ import { read } from './server.js';
 import { changed, mayAct } from './state.js';
 
 const TONES: Record<string, Tone> = { SUCCESS: 'good', FAILURE: 'bad', RETRY: 'warn', STARTED: 'busy' };
-const PENDING = ' No task has a result for this id. It is unknown, has yet to end, or its result is no longer kept.';
+const UNKNOWN = ' No task knows this id. It was never sent, or it has ended and its result is not kept.';
 
-let found: { id: string; findings: Finding[] } | undefined;
+let found: { id: string; requests: RequestView[] } | undefined;
 
 /** The box in which to type a request id. */
 export function lookUpForm(): View {
@@ -33,7 +34,7 @@ export function lookUpForm(): View {
 /** What the last look-up found, until it is closed. */
 export function lookUpResult(): View | undefined {
   if (!found) return undefined;
-  const { id, findings } = found;
+  const { id, requests } = found;
   const close = (): void => {
     found = undefined;
     changed();
@@ -51,28 +52,42 @@ export function lookUpResult(): View | undefined {
         button('Close', close),
       ),
     ),
-    findings.length === 0 && empty(badge('calm', 'PENDING'), PENDING),
-    findings.map((one) => finding(id, one)),
+    requests.length === 0 && empty(badge('calm', 'PENDING'), UNKNOWN),
+    requests.map((one) => requestDetails(id, one)),
   );
 }
 
-function finding(id: string, { task, state, letter, fields: values }: Finding): View {
+function requestDetails(id: string, request: RequestView): View {
+  const { task, state, letter, supersededLetter, fields: values } = request;
   const run = (action: typeof replay) => async () => letter && (await action({ task, letter })) && lookUp(id);
   return h(
     'div.finding',
     { key: task },
     h(
       'div.row',
-      h('p', badge(TONES[state] ?? 'calm', state), ' in ', h('a', { href: linkTo(task) }, task)),
+      h(
+        'p',
+        badge(TONES[state] ?? 'calm', state),
+        ' in ',
+        h('a', { href: linkTo(task) }, task),
+        describeStage(request),
+      ),
       letter && mayAct() && h('div.actions', button('Replay', run(replay)), button('Remove', run(remove))),
     ),
-    letter ? letterDetails(letter) : h('div.details', fields(values)),
+    letter ? letterDetails(letter) : values.length > 0 && h('div.details', fields(values)),
+    supersededLetter && letterDetails(supersededLetter),
   );
+}
+
+function describeStage({ stage, dueAtMs }: RequestView): string {
+  if (stage === 'unknown') return ', with no result kept';
+  if (dueAtMs !== undefined) return `, delayed until ${moment(dueAtMs)}`;
+  return stage ? `, ${stage}` : '';
 }
 
 async function lookUp(id: string): Promise<void> {
   try {
-    found = { id, findings: await read('request', { id }) };
+    found = { id, requests: await read('request', { id }) };
   } catch (error) {
     notifyFault(error);
   }

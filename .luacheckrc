@@ -1,0 +1,4 @@
+-- What Redis gives a script. `require` is resolved by the build (scripts/bundle-lua.js).
+std = 'lua51'
+read_globals = { 'redis', 'cjson', 'cmsgpack' }
+max_line_length = 120

@@ -1,0 +1,86 @@
+// Celery's scripts, with their arguments and replies. Each `entry` is a function in ./lua.
+import { flag, json, list, number, optional, record, rows, script, text } from '../store/contract.js';
+import { RUN } from '../store/scripts.js';
+import type { StoredError } from '../store/settlement.js';
+
+const DELIVERY = {
+  entry: 'deliver.portion',
+  args: {
+    chunk: text,
+    /** Redis refuses the delivery after this time. */
+    permitMs: number,
+    /** How many of the chunk's messages for this task come before these. */
+    from: number,
+    maxWaiting: optional(number),
+    runs: rows({ ...RUN, rejection: optional(json<{ error: StoredError; callers: readonly string[] }>()) }),
+  },
+  /** How many of the chunk's messages the task has by now, from this worker or another. */
+  reply: { count: number, nowMs: number },
+};
+
+export const deliver = script('celery-deliver', { ...DELIVERY, addsWork: true });
+export const deliverWhenFull = script('celery-deliver-forced', DELIVERY);
+
+export const retire = script('celery-retire', {
+  entry: 'deliver.retire',
+  args: { chunk: text, lastPermitMs: number },
+  reply: {},
+});
+
+/** A queue's state; the messages of the chunk under way, of the staged one, and that are oversized; and its lists. */
+export const QUEUE = { state: text, current: text, staged: text, oversized: text, lists: list() };
+
+const CHUNK = optional(record({ id: text, messages: list<Buffer>() }));
+
+export const nextTurn = script('celery-next-turn', {
+  entry: 'chunks.nextTurn',
+  keys: QUEUE,
+  args: {
+    /** What a new chunk's id is made from. */
+    random: text,
+    worker: text,
+    /** Without it, no chunk is given. */
+    permitMs: optional(number),
+    finished: text,
+    finishedTasks: text,
+    retired: text,
+    /** A staged chunk whose messages the worker has. */
+    inHand: text,
+  },
+  reply: {
+    waitMs: number,
+    spent: optional(record({ id: text, tasks: json<string[]>(), lastPermitMs: number })),
+    chunk: CHUNK,
+    hasMore: flag,
+  },
+});
+
+export const stage = script('celery-stage', {
+  entry: 'chunks.stage',
+  keys: QUEUE,
+  args: { random: text, after: text },
+  reply: { chunk: CHUNK },
+});
+
+export const renew = script('celery-renew', {
+  entry: 'chunks.renew',
+  keys: QUEUE,
+  args: { worker: text, permitMs: number, chunk: text },
+  reply: { isUnderWay: flag },
+});
+
+export const storeResults = script('celery-store', {
+  entry: 'backend.store',
+  addsWork: true,
+  keys: { resultKeys: list() },
+  args: { resultMs: number, stamp: number, results: list() },
+  reply: {},
+});
+
+export const tryWriting = script('celery-try-writing', {
+  entry: 'backend.tryWriting',
+  addsWork: true,
+  keys: { absent: text },
+  args: {},
+  reply: {},
+});

@@ -1,0 +1,129 @@
+// Makes a worker from the command's flags, and turns what it does into reports for the log and the metrics.
+import { inspect, types } from 'node:util';
+import type { App, BatchEndEvent, DefinedTask, Logger, Worker } from '../../index.js';
+import type { GlobalFlags } from '../command.js';
+import { EXIT } from '../exit.js';
+import { withoutPasswords } from '../text.js';
+import type { Details, Level, UncaughtError } from './log.js';
+
+/** The flags of `sheaf worker`. */
+export interface WorkerFlags extends GlobalFlags {
+  concurrency?: number;
+  tasks?: string[];
+  loglevel: Level;
+  lease?: number;
+  shutdownTimeout: number;
+  processes?: number;
+  metricsPort?: number;
+  metricsHost: string;
+}
+
+/** What a health check says of a worker. */
+export interface Health {
+  readonly isHealthy: boolean;
+  readonly stuck: Worker['stuck'];
+}
+
+/** Whatever runs the batches: a worker in this process, or a supervisor of several. */
+export interface WorkerOrSupervisor extends Health {
+  start(): Promise<void>;
+  stop(): Promise<void>;
+}
+
+/** The ways in which a request's attempt can end, each with the worker event that announces it. */
+export const OUTCOME_EVENTS = [
+  ['requestSuccess', 'succeeded'],
+  ['requestFailure', 'failed'],
+  ['requestRetry', 'retried'],
+  ['requestRevoked', 'revoked'],
+] as const;
+
+/** Something to log or to count. It is plain data, so that a child process can send it to its supervisor. */
+export type Report =
+  | { kind: 'log'; level: Level; message: string; details?: Details }
+  | { kind: 'uncaught'; uncaught: UncaughtError }
+  | { kind: 'batch'; batch: BatchEndEvent; pid: number }
+  | { kind: 'outcomes'; task: string; outcome: string; count: number };
+
+/** Takes reports. */
+export type Reporter = (report: Report) => void;
+
+// A timer may throw every millisecond. And if the log cannot be written, each line is itself another uncaught error.
+const MAX_UNCAUGHT_REPORTS = 100;
+
+/**
+ * Keeps uncaught exceptions and unhandled rejections from ending the process, which would lose every running batch.
+ * It reports them and sets the exit code. It resolves at the first, and the caller must then stop its worker.
+ */
+export function catchUncaught(report: Reporter): Promise<void> {
+  let count = 0;
+  return new Promise((resolve) => {
+    // Node raises an unhandled rejection as this event too, unless the user's own listener or flag says otherwise.
+    process.on('uncaughtException', (thrown: unknown, origin) => {
+      process.exitCode ||= EXIT.failed;
+      resolve();
+      if (++count > MAX_UNCAUGHT_REPORTS) return;
+      report({ kind: 'uncaught', uncaught: { origin, error: describeThrown(thrown), pid: process.pid } });
+    });
+  });
+}
+
+// This must never throw: an error inside the 'uncaughtException' listener ends the process at once.
+function describeThrown(thrown: unknown): UncaughtError['error'] {
+  try {
+    const isError = thrown instanceof Error || types.isNativeError(thrown);
+    if (!isError) return { name: 'Error', message: withoutPasswords(inspect(thrown, { depth: 0 })) };
+    const { name, message, stack = '' } = thrown;
+    return { name: String(name), message: withoutPasswords(String(message)), stack: withoutPasswords(stack) };
+  } catch {
+    return { name: 'Error', message: 'the thrown value cannot be read.' };
+  }
+}
+
+/** Makes the worker that the flags ask for. */
+export function makeWorker(app: App, { tasks, concurrency, lease, shutdownTimeout }: WorkerFlags): Worker {
+  return app.worker({ tasks, concurrency, lease, shutdownTimeout });
+}
+
+/** The tasks that a worker serves. Each has a handler, so each is defined. */
+export function tasksOf(app: App, worker: Worker): DefinedTask[] {
+  return worker.tasks.map((name) => app.taskNamed(name) as DefinedTask);
+}
+
+/** A logger for the app, which turns its lines into reports. */
+export function reportingLogger(report: Reporter): Logger {
+  const at = (level: Level) => (message: string, details?: Details) =>
+    report({ kind: 'log', level, message, details: { ...details, pid: process.pid } });
+  return { warn: at('warn'), error: at('error') };
+}
+
+/** Reports what a worker does. Events for single requests cost time, so they are used only if a flag needs them. */
+export function reportWork(worker: Worker, flags: WorkerFlags, report: Reporter): void {
+  worker.on('batchEnd', (batch) => report({ kind: 'batch', batch, pid: process.pid }));
+  if (flags.metricsPort !== undefined) reportOutcomes(worker, report);
+  if (flags.loglevel === 'debug') logRequests(worker, report);
+}
+
+function logRequests(worker: Worker, report: Reporter): void {
+  for (const [event, outcome] of OUTCOME_EVENTS) {
+    worker.on(event, ({ task, id, error }: { task: string; id: string; error?: Error }) => {
+      const message = `${task}: request ${id} ${outcome}${error ? ` (${error.name}: ${error.message})` : ''}`;
+      report({ kind: 'log', level: 'debug', message, details: { task, id, outcome, error, pid: process.pid } });
+    });
+  }
+}
+
+// A batch's own counts would miss requests that end outside one: the revoked, the expired and those of a lost worker.
+function reportOutcomes(worker: Worker, report: Reporter): void {
+  for (const [event, outcome] of OUTCOME_EVENTS) {
+    const counts = new Map<string, number>();
+    const flush = (): void => {
+      for (const [task, count] of counts) report({ kind: 'outcomes', task, outcome, count });
+      counts.clear();
+    };
+    worker.on(event, ({ task }: { task: string }) => {
+      if (counts.size === 0) queueMicrotask(flush);
+      counts.set(task, (counts.get(task) ?? 0) + 1);
+    });
+  }
+}

@@ -1,0 +1,143 @@
+import { decodeValue } from '../batch/codec.js';
+import type { Definition } from '../batch/definition.js';
+import { Envelope, readySince } from '../batch/envelope.js';
+import { aboutTask, asError, OptionError, recordError, reviveError } from '../batch/errors.js';
+import { groupByKey } from '../batch/group.js';
+import type { Logger } from '../batch/logger.js';
+import { expired, failure, type Outcome } from '../batch/outcome.js';
+import { BatchRun } from '../batch/run.js';
+import type { Found, Result } from '../store/results.js';
+import type { Outgoing } from '../store/runs.js';
+import type { Sent } from './producer.js';
+import type { Transport, Watcher } from './transport.js';
+
+// With no waits, a handler that always retries or releases would never let `delay()` return.
+const MAX_RUNS = 1_000;
+
+/** Runs each request at once, in a batch of one, and keeps its result in memory. */
+export class EagerTransport implements Transport {
+  readonly #results = new Map<string, Promise<Result>>();
+  readonly #ended = new Map<string, Result>();
+
+  /** @param find Gives the task's definition, which may come after the first use of its name. */
+  constructor(
+    private readonly taskName: string,
+    private readonly find: () => Definition | undefined,
+    private readonly logger: Logger,
+  ) {}
+
+  async send(requests: readonly Outgoing[]): Promise<Sent> {
+    const task = this.find();
+    if (!task?.handler)
+      throw new OptionError(`${aboutTask(this.taskName)} has no handler here, and an eager app needs one.`);
+    const duplicates = [];
+    for (const [position, { id, line }] of requests.entries()) {
+      if (this.#results.has(id)) {
+        duplicates.push(position);
+        continue;
+      }
+      // The id is claimed before the handler starts, since the handler may send it again.
+      const result = Promise.resolve().then(() => this.#run(task, new Envelope(line, readySince(Date.now()))));
+      this.#results.set(id, result);
+      this.#ended.set(id, await result);
+    }
+    return { handled: requests.length, duplicates };
+  }
+
+  async read(ids: readonly string[]): Promise<Found> {
+    const unended = (id: string): Result => ({
+      state: 'PENDING',
+      stage: this.#results.has(id) ? 'running' : 'unknown',
+    });
+    return { results: ids.map((id) => this.#ended.get(id) ?? unended(id)), era: 0 };
+  }
+
+  watch(ids: readonly string[], watcher: Watcher): () => void {
+    for (const id of ids) {
+      const unknown = (): Promise<Result> => Promise.reject(new OptionError(`this eager app has no request "${id}".`));
+      (this.#results.get(id) ?? unknown()).then((result) => watcher.onEnd(id, result), watcher.onError);
+    }
+    return () => {};
+  }
+
+  async explainWait(): Promise<string> {
+    return 'It is running.';
+  }
+
+  async ignoresResults(): Promise<boolean> {
+    return this.find()?.ignoreResult ?? false;
+  }
+
+  async revoke(): Promise<boolean> {
+    return false;
+  }
+
+  async forget(id: string): Promise<void> {
+    this.#results.delete(id);
+    this.#ended.delete(id);
+  }
+
+  async drain(): Promise<void> {
+    await Promise.allSettled(this.#results.values());
+  }
+
+  close(): void {
+    this.#results.clear();
+    this.#ended.clear();
+  }
+
+  async #run(task: Definition, first: Envelope): Promise<Result> {
+    let envelope = first;
+    for (let runs = 0; runs < MAX_RUNS; runs++) {
+      if (envelope.hasExpired(Date.now())) return toResult(expired());
+      const [outcome] = (await runHere(task, [envelope], this.logger)) as [Outcome];
+      if (outcome.kind !== 'retry' && outcome.kind !== 'release') {
+        const result = toResult(outcome);
+        // The caller gets what it would get through Redis.
+        return result.error ? { ...result, error: reviveError(recordError(result.error)) } : result;
+      }
+      const retries = envelope.retries + Number(outcome.kind === 'retry');
+      envelope = new Envelope(envelope.lineAfter({ retries }), readySince(Date.now()));
+    }
+    return toResult(failure(new OptionError(`${task.where}: an eager request was handed back ${MAX_RUNS} times.`)));
+  }
+}
+
+/** Runs requests in this process, with no Redis: as one batch, or one for each key. Gives their outcomes in order. */
+export async function runHere(task: Definition, envelopes: readonly Envelope[], logger: Logger): Promise<Outcome[]> {
+  if (!task.handler) throw new OptionError(`${task.where} has no handler in this process. Call handle() first.`);
+  const outcomes: Outcome[] = [];
+  const host = {
+    logger,
+    report: (envelope: Envelope, outcome: Outcome): void => {
+      outcomes[envelope.index] = outcome;
+    },
+    checkpoint: async (): Promise<void> => {},
+    pace: async (): Promise<void> => {},
+    isolate: (_: Envelope, work: () => Promise<void>): Promise<void> => work(),
+  };
+  const batches = task.groupBy
+    ? await groupByKey(task, envelopes, host.report, logger)
+    : [[undefined, envelopes] as const];
+  for (const [key, batch] of batches) {
+    await new BatchRun(task, { id: `local.${batch[0]?.id}`, key, trigger: 'manual', envelopes: batch }, host).run();
+  }
+  return outcomes;
+}
+
+/** The result that an outcome amounts to. */
+export function toResult(outcome: Outcome): Result {
+  switch (outcome.kind) {
+    case 'success':
+      if (typeof outcome.encoded === 'object') return { state: 'SUCCESS', error: outcome.encoded };
+      return { state: 'SUCCESS', value: outcome.encoded === undefined ? outcome.value : decodeValue(outcome.encoded) };
+    case 'failure':
+      return { state: 'FAILURE', error: asError(outcome.error) };
+    case 'retry':
+      return outcome.error === undefined ? { state: 'RETRY' } : { state: 'RETRY', error: asError(outcome.error) };
+    case 'revoked':
+      return { state: 'REVOKED', error: outcome.error };
+    case 'release':
+      return { state: 'PENDING' };
+  }
+}

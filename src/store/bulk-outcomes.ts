@@ -1,0 +1,111 @@
+// The short forms in which a settlement sends many outcomes, so that its script need not look at each request.
+import { type Envelope, isGeneratedId, OWN_ID } from '../batch/envelope.js';
+import { BLOCK_LENGTH } from './format.js';
+import { resultGroup } from './results.js';
+
+/** A block of ids, how many of them leave it, and their slots as lua/ids.lua logs them. */
+export type BlockLeft = [name: string, count: number, log: string];
+
+/** Requests that succeeded, as lua/finish.lua reads them. */
+export interface SentSuccesses {
+  count: number;
+  /** Their ids: in blocks, and by themselves. Own ids are among the second. */
+  blocks: BlockLeft[];
+  placed: string[];
+  ownIds: string[];
+  results: [group: string, fieldsAndValues: string[]][];
+  relayed: [header: string, value: string][];
+}
+
+const HEX = Array.from({ length: 256 }, (_, value) => value.toString(16).padStart(2, '0'));
+
+/** Gathers requests that succeeded. */
+export class Successes {
+  #count = 0;
+  readonly #blocks = new Blocks();
+  readonly #placed: string[] = [];
+  readonly #ownIds: string[] = [];
+  readonly #results = new Map<string, string[]>();
+  readonly #relayed: [header: string, value: string][] = [];
+
+  add(envelope: Envelope, value: string, isKept: boolean): void {
+    const { id, flags } = envelope;
+    this.#count++;
+    const block = isInBlock(envelope) ? this.#blocks.add(id) : undefined;
+    if (!block) this.#placed.push(id);
+    if (flags !== '') {
+      if (flags.includes(OWN_ID)) this.#ownIds.push(id);
+      if (envelope.isRelayed) this.#relayed.push([envelope.header, value]);
+    }
+    if (!isKept) return;
+    const group = block ?? resultGroup(id);
+    if (!this.#results.get(group)?.push(id.slice(group.length), value)) {
+      this.#results.set(group, [id.slice(group.length), value]);
+    }
+  }
+
+  encode(): SentSuccesses {
+    return {
+      count: this.#count,
+      blocks: this.#blocks.encode(),
+      placed: this.#placed,
+      ownIds: this.#ownIds,
+      results: [...this.#results],
+      relayed: this.#relayed,
+    };
+  }
+}
+
+/** Gathers the slots of ids that leave their blocks. */
+export class Blocks {
+  readonly #slots = new Map<string, number[]>();
+  #lastName = '\t';
+  #lastSlots: number[] = [];
+
+  /** Gives the name of the id's block. */
+  add(id: string): string {
+    if (!id.startsWith(this.#lastName)) {
+      this.#lastName = id.slice(0, BLOCK_LENGTH);
+      this.#lastSlots = this.#slots.get(this.#lastName) ?? [];
+      if (this.#lastSlots.length === 0) this.#slots.set(this.#lastName, this.#lastSlots);
+    }
+    this.#lastSlots.push(slotOf(id));
+    return this.#lastName;
+  }
+
+  encode(): BlockLeft[] {
+    return Array.from(this.#slots, ([name, slots]) => {
+      const log = spans(slots).map(([from, to]) => `-${HEX[from]}${HEX[to - from + 1]}`);
+      return [name, slots.length, log.join('')];
+    });
+  }
+}
+
+/** The place in its block of an id that Sheaf made. */
+function slotOf(id: string): number {
+  const [high, low] = [id.charCodeAt(BLOCK_LENGTH + 1), id.charCodeAt(BLOCK_LENGTH + 2)];
+  return (high < 97 ? high - 48 : high - 87) * 16 + (low < 97 ? low - 48 : low - 87);
+}
+
+export function isInBlock({ origin, flags }: Envelope): boolean {
+  return origin.lane === undefined && isGeneratedId(flags);
+}
+
+/** The first and the last of each stretch of consecutive numbers. */
+function spans(numbers: readonly number[]): [from: number, to: number][] {
+  const found: [number, number][] = [];
+  let from = 0;
+  for (let at = 0; at < numbers.length; at++) {
+    const number = numbers[at] as number;
+    if (numbers[at + 1] === number + 1) continue;
+    found.push([numbers[from] as number, number]);
+    from = at + 1;
+  }
+  return found;
+}
+
+export function formatRanges(envelopes: readonly Envelope[]): string {
+  return spans(envelopes.map(({ index }) => index))
+    .map(([from, to]) => `${from}-${to}`)
+    .join(' ');
+}

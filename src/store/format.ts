@@ -1,0 +1,167 @@
+// What TypeScript and Lua must agree on. Lua reads these through `require('format')` and `require('keys')`, and the
+// build refuses a name that is not here. docs/architecture.md says what each key holds.
+
+/** The names of a task's keys and channels, after its base. One that ends in a colon starts a family. */
+export const KEYS = {
+  meta: 'meta',
+  /**
+   * It never exists. A Cluster refuses a call with a missing key while its slot moves, so no script sees half a task.
+   */
+  absent: 'absent',
+
+  stream: 'lane',
+  parked: 'parked',
+  retryAges: 'retry-ages',
+  lanes: 'lanes',
+  laneCounts: 'lane-counts',
+  laneBytes: 'lane-bytes',
+  laneAges: 'lane-ages',
+  round: 'round',
+  locks: 'locks',
+
+  blocks: 'blocks',
+  places: 'places',
+  claims: 'claims',
+  claimEnds: 'claim-ends',
+  noRetry: 'no-retry',
+
+  takes: 'open-takes',
+  takeText: 'take-text:',
+  takeState: 'take-state:',
+  orphans: 'lost-takes',
+  leases: 'leases',
+  worker: 'worker:',
+  idle: 'idle',
+  reports: 'reports',
+
+  result: 'result:',
+  error: 'error:',
+  letters: 'letters',
+  letterIds: 'letter-ids',
+  letterRuns: 'letter-runs',
+  letterGroups: 'letter-groups',
+  letterErrors: 'letter-errors',
+  letterErrorUses: 'letter-error-uses',
+  outbox: 'outbox',
+  outboxPage: 'outbox-page',
+
+  receipt: 'receipt:',
+  celeryChunk: 'celery-chunk:',
+  requestStarts: 'rate-requests',
+  batchStarts: 'rate-batches',
+  expiries: 'expiries',
+  history: 'history:',
+  schedules: 'schedules',
+  /** The claim on an own id in format 1. These cannot be listed, so they are read until they have expired. */
+  oldClaim: 'id:',
+
+  wakeChannel: 'wake:',
+  resultsChannel: 'results',
+  outboxChannel: 'outbox',
+} as const;
+
+/**
+ * The fields of the state in a task's `meta` hash, under the Lua module that changes them. Times are on the task's
+ * clock.
+ */
+export const META = {
+  task: {
+    maxWaiting: 'the limit in the stored rule, for callers that know the task only by name',
+    lastSerial: 'the last serial that was given out',
+    seenAt: 'the time of the last change',
+    clockOffset: "how far the task's clock is ahead of Redis's, which has stepped back by that much",
+    era: 'the first serial since the keys were made, or since Redis may have gone back in time',
+    eraAt: 'when that was noticed',
+    keptUpTo: "the last change before that, on Redis's clock",
+    isHeld: 'takes wait until the workers have said what they ran',
+  },
+  stream: {
+    streamed: 'requests in the stream',
+    streamedBytes: 'their size',
+    largestEntry: 'no entry is larger',
+    head: 'every lower serial has left the stream',
+    headBytes: 'how much of the first entry has left',
+  },
+  parked: { largestParked: 'no parked request is larger', retried: 'members of retry-ages' },
+  lane: {
+    due: 'parked requests of the main lane that are counted as ready',
+    dueBytes: 'their size',
+    nextDueAt: 'with the next field, where the requests that are not yet counted begin',
+    nextDueSerial: 'see nextDueAt',
+  },
+  keyed: { keyed: 'requests in the lanes of keys' },
+  select: {
+    isPaused: 'no batch starts',
+    flushedAt: 'what was ready by this time is due',
+    partitionGoal: 'the pass of partitioning that is under way ends at this time',
+    partitionedUpTo: 'all that was ready by this time is in the lane of its key',
+  },
+  takes: { lockCount: 'fields of locks', partition: 'the take that is being partitioned', partitionAt: 'since when' },
+  wake: {
+    timerAt: 'a worker has been told to look by this time',
+    keeper: 'the worker that holds the timer',
+    busyUntil: 'no batch can start before this, for a rate limit or an exclusive batch',
+  },
+  limit: {
+    reservedUntil: 'the next start is kept for a batch that is already taken',
+    startsKept: 'the largest count of any limit that a worker has had',
+  },
+  lease: { beatAt: 'the last heartbeat of any worker', awakeAt: 'the first heartbeat after a silence' },
+  rollback: {
+    lossAt: 'when a worker last showed that a write was lost',
+    reportsVersion: 'changes with the reports key',
+    reportsUpTo: 'no report is about a later request',
+  },
+  migrate: {
+    migration: 'MOVING or WAITING, while there is data in format 1',
+    oldRunning: 'the requests that old workers are running',
+    hasOldClaims: 'all that waited in format 1 has been moved; see KEYS.oldClaim',
+  },
+} as const;
+
+/** The version of the stored format. */
+export const VERSION = 2;
+
+/** Later than any time, and more than any count. */
+export const NEVER = 9e15;
+
+/** Stands for `flushEvery: Infinity` in a stored rule, and the most requests that a batch then has. */
+export const UNLIMITED = 1e9;
+export const LARGEST_BATCH = 100_000;
+
+/**
+ * The states of a migration: calls wait while data is moved, and only takes wait while old workers end their batches.
+ */
+export const MOVING = 1;
+export const WAITING = 2;
+
+/** The digits of a time and of a serial, where text is sorted or cut by them. */
+export const TIME_DIGITS = 13;
+export const SERIAL_DIGITS = 16;
+
+/** The name of a task's main lane. That of a key is the key as JSON, and so sorts after it. */
+export const MAIN_LANE = '!';
+
+/** Starts the line that heads each batch in a take. */
+export const BATCH_MARK = '\x1c';
+
+/** An id that Sheaf made is its block, a dot, and its slot in two hex digits. */
+export const BLOCK_LENGTH = 20;
+
+/** Stands in a result, before a hash, in the place of an error that is stored once. */
+export const ERROR_MARK = '@';
+
+/** Redis remembers a caller's last call for at least this long. */
+export const RECEIPT_MS = 3_600_000;
+
+/** Lengthens each window of a rate limit, since a handler starts a little after its take. */
+export const RATE_MARGIN_MS = 50;
+
+/** The length of one point of history. */
+export const POINT_MS = 10_000;
+
+/** A worker's memory for a batch is reckoned as so many bytes for each request, and for each stored byte. */
+export const MEMORY_PER_REQUEST = 400;
+export const MEMORY_PER_BYTE = 4;
+
+export { FOREIGN_ID, IGNORES_RESULT, KEEPS_RESULT, OWN_ID, RELAYED, RENAMED, REPLAYED } from '../batch/envelope.js';

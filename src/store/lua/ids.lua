@@ -1,0 +1,192 @@
+-- Which ids Sheaf holds, and where each request is. An id is here from `admit` until `finish`, and at no other time.
+--
+-- `places` has a field for each parked request, with its position, and for each request in the stream whose id Sheaf
+-- did not make, with its serial. Taking a request changes nothing here: one that has left its place is in a take.
+--
+-- That would cost the common request too much, so the ids that Sheaf makes come in blocks of 100, and `blocks` has one
+-- field for all of a block's requests that are in the stream or were taken from it:
+--
+--     <how many> <a serial> then any number of  +<slot><count><serial, less that one>  and  -<slot><count>, in hex
+--
+-- An own id stays taken for a while after its request has ended. That is its claim.
+local bulk = require('bulk')
+local format = require('format')
+local keys = require('keys')
+local task = require('task')
+
+local M = {}
+local call, meta = redis.call, task.meta
+
+local CLAIMS_PER_RUN = 500
+local GENERATED_LENGTH = format.BLOCK_LENGTH + 3
+
+local blocks, newClaims, claimMs = {}, nil, nil
+
+-- Gives the block and the slot of an id that has the form of Sheaf's own.
+function M.slotOf(id)
+  if #id ~= GENERATED_LENGTH then return nil end
+  local name, slot = id:match('^([0-9a-f]+)%.([0-9a-f][0-9a-f])$')
+  return name, name and tonumber(slot, 16)
+end
+
+-- Gives how many ids a block holds, the serial that its log counts from, and the log.
+local function readBlock(name)
+  local text = call('HGET', keys.blocks, name)
+  if not text then return 0, 0, '' end
+  local count, base, logAt = text:match('^(%d+) (%d+) ()')
+  return tonumber(count), tonumber(base), text:sub(logAt)
+end
+
+local function writeBlock(name, count, base, log)
+  if count <= 0 then return call('HDEL', keys.blocks, name) end
+  call('HSET', keys.blocks, name, string.format('%d %d ', count, base) .. log)
+end
+
+local function saveBlock(name)
+  local block = blocks[name]
+  if #block.left > 0 then
+    writeBlock(name, block.count - #block.left, block.base, block.log .. table.concat(block.left))
+  end
+  blocks[name] = nil
+end
+
+local function saveBlocks()
+  for name in pairs(blocks) do
+    saveBlock(name)
+  end
+end
+
+-- Reads a block for a script that looks up single ids. `serials` has the serial of each slot that is held.
+local function blockNamed(name)
+  if blocks[name] then return blocks[name] end
+  local count, base, log = readBlock(name)
+  local serials = {}
+  for sign, slot, length, distance in log:gmatch('([+-])(%x%x)(%x%x)(%x*)') do
+    slot, distance = tonumber(slot, 16), sign == '+' and tonumber(distance, 16)
+    for i = 0, tonumber(length, 16) - 1 do
+      serials[slot + i] = distance and base + distance + i or nil
+    end
+  end
+  blocks[name] = { count = count, base = base, log = log, serials = serials, left = {} }
+  return blocks[name]
+end
+
+-- The serial of an id that is held in its block.
+local function serialInBlock(id)
+  local name, slot = M.slotOf(id)
+  if not name then return nil end
+  local block = blockNamed(name)
+  return block.serials[slot], block, slot
+end
+
+-- Notes a run of consecutive ids that Sheaf made, by its first id and serial.
+function M.addRun(id, count, serial)
+  local name, slot = id:sub(1, format.BLOCK_LENGTH), id:sub(format.BLOCK_LENGTH + 2)
+  -- What this script has read of the block is about to be out of date.
+  if blocks[name] then saveBlock(name) end
+  local held, base, log = readBlock(name)
+  -- A run that follows straight on from a block's only run joins it, which keeps the log short.
+  if #log == #'+00000' and serial == base + held and tonumber(slot, 16) == tonumber(log:sub(2, 3), 16) + held then
+    return writeBlock(name, held + count, base, string.format('%s%02x0', log:sub(1, 3), held + count))
+  end
+  base = held > 0 and base or serial
+  writeBlock(name, held + count, base, log .. string.format('+%s%02x%x', slot, count, serial - base))
+end
+
+-- Takes an id and then its position or serial, for each of some requests.
+function M.place(values)
+  bulk.write('HSET', keys.places, values)
+end
+
+local function toPlace(id, text)
+  if not text then
+    local serial = serialInBlock(id)
+    return serial and { serial = serial } or false
+  end
+  return { serial = tonumber(text:sub(-format.SERIAL_DIGITS)), position = not text:find('^%d') and text or nil }
+end
+
+-- Gives the `serial` of an id's request, and its `position` if it was parked; or false, if Sheaf does not hold it.
+function M.find(id)
+  return toPlace(id, call('HGET', keys.places, id))
+end
+
+function M.findAll(list)
+  local places = bulk.read('HMGET', keys.places, list)
+  for i, id in ipairs(list) do
+    -- Most ids that are looked up in bulk are new, and too long or short to be in a block.
+    if places[i] or #id == GENERATED_LENGTH then places[i] = toPlace(id, places[i]) end
+  end
+  return places
+end
+
+-- It does nothing for an id that is not held.
+function M.drop(id)
+  if call('HDEL', keys.places, id) == 1 then return end
+  local serial, block, slot = serialInBlock(id)
+  if not serial then return end
+  block.serials[slot], block.left[#block.left + 1] = nil, string.format('-%02x01', slot)
+  task.onExit(saveBlocks)
+end
+
+-- Drops ids in bulk: a list of those in `places`, and for each block its name, a count and the log of their slots.
+function M.dropAll(placed, inBlocks)
+  bulk.write('HDEL', keys.places, placed)
+  for _, dropped in ipairs(inBlocks) do
+    local name = dropped[1]
+    if blocks[name] then saveBlock(name) end
+    local held, base, log = readBlock(name)
+    writeBlock(name, held - dropped[2], base, log .. dropped[3])
+  end
+end
+
+-- For each own id, whether it is taken: its request is held, or ended lately.
+function M.areTaken(list)
+  local taken, claims = M.findAll(list), bulk.read('HMGET', keys.claims, list)
+  for i, id in ipairs(list) do
+    taken[i] = taken[i]
+      or (claims[i] and tonumber(claims[i]) > task.wall)
+      or (meta.hasOldClaims == 1 and call('EXISTS', keys.oldClaim .. id) == 1)
+  end
+  return taken
+end
+
+-- Removes some of the claims that have run out, and gives true if there may be more. Redis does not expire them
+-- itself, because its eviction takes keys that have an expiry.
+function M.sweepClaims(runCount)
+  local runs = call('ZRANGE', keys.claimEnds, '-inf', task.wall, 'BYSCORE', 'LIMIT', '0', runCount)
+  for _, run in ipairs(runs) do
+    local list, ended = {}, {}
+    for id in run:gmatch('\n([^\n]+)') do
+      list[#list + 1] = id
+    end
+    for i, endsAt in ipairs(bulk.read('HMGET', keys.claims, list)) do
+      ended[#ended + 1] = endsAt and tonumber(endsAt) <= task.wall and list[i] or nil
+    end
+    bulk.write('HDEL', keys.claims, ended)
+  end
+  bulk.write('ZREM', keys.claimEnds, runs)
+  return #runs == runCount
+end
+
+local function saveClaims()
+  local endsAt, values = bulk.digits(task.wall + claimMs), {}
+  for i, id in ipairs(newClaims) do
+    values[2 * i - 1], values[2 * i] = id, endsAt
+  end
+  bulk.write('HSET', keys.claims, values)
+  for from = 1, #newClaims, CLAIMS_PER_RUN do
+    local run = table.concat(newClaims, '\n', from, math.min(from + CLAIMS_PER_RUN - 1, #newClaims))
+    call('ZADD', keys.claimEnds, endsAt, endsAt .. '\n' .. run)
+    -- Sweeping faster than claiming keeps the count bounded at any rate.
+    M.sweepClaims(2)
+  end
+end
+
+function M.claim(id, forMs)
+  newClaims, claimMs = newClaims or {}, forMs
+  newClaims[#newClaims + 1] = id
+  task.onExit(saveClaims)
+end
+
+return M

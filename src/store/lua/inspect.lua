@@ -1,0 +1,145 @@
+-- The scripts that only read. None costs more with a larger backlog.
+local bulk = require('bulk')
+local format = require('format')
+local ids = require('ids')
+local keyed = require('keyed')
+local keys = require('keys')
+local lane = require('lane')
+local letters = require('letters')
+local parked = require('parked')
+local results = require('results')
+local rollback = require('rollback')
+local select = require('select')
+local takes = require('takes')
+local task = require('task')
+local wake = require('wake')
+
+local M = {}
+local call, meta = redis.call, task.meta
+
+local function liveWorkers()
+  local workers = {}
+  for _, worker in ipairs(call('ZRANGE', keys.leases, task.now, '+inf', 'BYSCORE')) do
+    local fields = call('HMGET', keys.worker .. worker, 'info', 'stuck')
+    workers[#workers + 1] = fields[1] and fields or nil
+  end
+  return workers
+end
+
+function M.counts()
+  -- After Redis's clock has stepped back, a delayed request may look due and not be.
+  if meta.clockOffset > 0 then lane.catchUp() end
+  local waiting, running, partitioning = lane.waiting(), 0, 0
+  local oldest = math.min(lane.oldest(), keyed.oldestAge())
+  local delayed = meta.nextDueAt <= task.now and lane.nextDelayed(0)
+  if delayed then oldest = math.min(oldest, delayed.readyAt) end
+  for id, take in pairs(takes.all()) do
+    if id == meta.partition then
+      partitioning, oldest = take.count, math.min(oldest, take.count > 0 and take.oldest or oldest)
+    else
+      running = running + take.count
+    end
+  end
+  local flushAt = task.rule() and select.forecast(task.rule()) or format.NEVER
+  return {
+    nowMs = task.now,
+    clockOffsetMs = meta.clockOffset,
+    waiting = waiting + partitioning,
+    delayed = lane.backlog() - waiting,
+    running = running + meta.oldRunning,
+    dead = letters.count(),
+    keys = call('ZCARD', keys.laneAges),
+    paused = meta.isPaused == 1,
+    rateLimited = wake.isRateLimited(),
+    oldestReadyAtMs = oldest <= task.now and oldest or nil,
+    flushAtMs = flushAt < format.NEVER and flushAt or nil,
+    rule = task.ruleText,
+    workers = liveWorkers(),
+  }
+end
+
+local function stageOf(id, place)
+  local member = place.position and parked.at(place.position)
+  local dueAt = member and parked.dueAt(parked.parse(member))
+  if dueAt then return dueAt > task.now and dueAt - meta.clockOffset or 'waiting' end
+  if lane.holds(place) then return 'waiting' end
+  for _, request in ipairs(takes.beingPartitioned(id)) do
+    if request.serial == place.serial then return 'waiting' end
+  end
+  return 'running'
+end
+
+-- The record that speaks of an id's latest request, and the JSON of the error that it names. While a request is held,
+-- only a note that it is being retried or has started can be about it. A dead letter outlives its result.
+local function recordOf(id, stage, isSent)
+  local record, code = results.read(id)
+  local isFinal = code ~= 'R' and code ~= 'B'
+  if record and isFinal == (stage == '') and (code ~= 'B' or stage == 'running') then
+    local hash = results.errorHash(record)
+    local json = hash and not isSent[hash] and call('GET', keys.error .. hash)
+    -- Eviction may have taken the error.
+    if not hash or json or isSent[hash] then return record, hash, json end
+  end
+  local letter = stage == '' and letters.latest(id)
+  if not letter then return '' end
+  local hash = letter.errorHash
+  return results.head('F', 0) .. format.ERROR_MARK .. hash, hash, not isSent[hash] and letters.error(hash).json
+end
+
+-- Says where each request stands.
+function M.lookUp(args)
+  local reply, isSent, bytes = { stages = {}, records = {}, errors = {} }, {}, 0
+  for i, place in ipairs(ids.findAll(args.ids)) do
+    local stage = place and (args.withStages and stageOf(args.ids[i], place) or 'waiting') or ''
+    local record, hash, json = '', nil, nil
+    if args.withStages or not place then
+      record, hash, json = recordOf(args.ids[i], stage, isSent)
+    end
+    if json then
+      reply.errors[#reply.errors + 1], isSent[hash] = hash, true
+      reply.errors[#reply.errors + 1] = json
+    end
+    reply.stages[i], reply.records[i], bytes = stage, record, bytes + #record + #(json or '')
+    if bytes > bulk.MOST_BYTES then break end
+  end
+  reply.era = meta.migration == 0 and not rollback.mayHaveForgotten() and meta.era or nil
+  return reply
+end
+
+-- Reads one dead letter, or a page of them, newest first. A page of large letters is cut short.
+function M.deadLetters(args)
+  local reply, isSent, bytes = { letters = {}, errors = {} }, {}, 0
+  local letter
+  if args.id then
+    letter = letters.named(args.id)
+  else
+    letter = letters.before(args.before or format.NEVER, args.group)
+  end
+  while letter and #reply.letters < args.limit and bytes < bulk.MOST_BYTES do
+    local text, hash = letter.line, letter.errorHash
+    local details = {
+      name = letter.name,
+      serial = bulk.digits(letter.serial),
+      errorHash = hash,
+      failedAtMs = letter.failedAt,
+      readyAtMs = letter.readyAt,
+      mayHaveRun = letter.mayHaveRun,
+      isSuperseded = letter.isSuperseded,
+    }
+    reply.letters[#reply.letters + 1], bytes = { cjson.encode(details), text }, bytes + #text
+    if not isSent[hash] then
+      local error, at = letters.error(hash), #reply.errors
+      reply.errors[at + 1], reply.errors[at + 2], reply.errors[at + 3] = hash, error.group, error.json
+      isSent[hash], bytes = true, bytes + #error.json
+    end
+    letter = not args.id and letters.before(letter.serial, args.group)
+  end
+  reply.hasMore = letter and true
+  return reply
+end
+
+function M.deadGroups(args)
+  return { groups = call('ZRANGE', keys.letterGroups, '0', args.limit - 1, 'REV', 'WITHSCORES') }
+end
+
+return M

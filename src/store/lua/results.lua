@@ -1,0 +1,83 @@
+-- Stored results, and the notification that wakes `get()`. store/results.ts has the form of a record.
+--
+-- An `error` here is a table with its `json`, and its `group` if it may go into a dead letter.
+local bulk = require('bulk')
+local format = require('format')
+local keys = require('keys')
+local task = require('task')
+
+local M = {}
+local call = redis.call
+
+-- An error up to this length is cheaper to repeat than to store by itself.
+local SHORT_ERROR = 150
+
+local groups, isTouched, lifetime = {}, {}, nil
+
+-- Ids that end in a dot and two hex digits share a hash with the others that start alike.
+local function placeOf(id)
+  local group, field = id:match('^(.*)(%.[0-9a-f][0-9a-f])$')
+  return keys.result .. (group or id), field or '', group or id
+end
+
+-- Only ever longer, since another app may keep its results for less time.
+local function keep(key, forMs)
+  if call('PEXPIRE', key, forMs, 'NX') == 0 then call('PEXPIRE', key, forMs, 'GT') end
+end
+
+local function publish()
+  for _, group in ipairs(groups) do
+    keep(keys.result .. group, lifetime)
+  end
+  redis.pcall('PUBLISH', keys.resultsChannel, table.concat(groups, '\n'))
+end
+
+-- The start of a record.
+function M.head(code, forMs)
+  return code .. string.format('%013d', task.wall + forMs)
+end
+
+-- Takes a field and then its record, for each result of one group.
+function M.writeGroup(group, values, forMs)
+  bulk.write('HSET', keys.result .. group, values)
+  if isTouched[group] then return end
+  groups[#groups + 1], isTouched[group], lifetime = group, true, bulk.digits(forMs)
+  task.onExit(publish)
+end
+
+-- What a record holds for an error. A long one is stored once, however many requests it fails.
+local function errorBody(error, forMs)
+  if #error.json <= SHORT_ERROR then return error.json end
+  if not error.body then
+    local hash = redis.sha1hex(error.json):sub(1, 16)
+    call('SET', keys.error .. hash, error.json, 'NX')
+    keep(keys.error .. hash, bulk.digits(forMs))
+    error.body = format.ERROR_MARK .. hash
+  end
+  return error.body
+end
+
+function M.write(id, code, value, error, forMs)
+  local _, field, group = placeOf(id)
+  M.writeGroup(group, { field, M.head(code, forMs) .. (error and errorBody(error, forMs) or value or '') }, forMs)
+end
+
+-- Gives a record that has not expired, and its code.
+function M.read(id)
+  local key, field = placeOf(id)
+  local record = call('HGET', key, field)
+  if record and tonumber(record:sub(2, 1 + format.TIME_DIGITS)) > task.wall then return record, record:sub(1, 1) end
+end
+
+-- The hash of the error that a record names, if it does.
+function M.errorHash(record)
+  local markAt = 2 + format.TIME_DIGITS
+  return record:sub(markAt, markAt) == format.ERROR_MARK and record:sub(markAt + 1) or nil
+end
+
+function M.delete(id)
+  local key, field = placeOf(id)
+  call('HDEL', key, field)
+end
+
+return M

@@ -1,0 +1,121 @@
+-- At most once on a Redis that has gone back in time, as after a restart from a snapshot or a failover.
+--
+-- Such a Redis has requests waiting that have already run. `task.startEra` notices that this may have happened, and
+-- takes are then held until every worker has been heard. A worker that has seen a write which is now lost first
+-- stores a report of what it ran. Each worker checks its takes against the reports (worker/rollback.ts).
+local bulk = require('bulk')
+local format = require('format')
+local keys = require('keys')
+local lane = require('lane')
+local takes = require('takes')
+local task = require('task')
+
+local M = {}
+local call, meta = redis.call, task.meta
+
+-- Workers that started after the snapshot are not known to Redis, so the hold lasts long enough for them to reconnect.
+local LEAST_HOLD_MS, MOST_HOLD_MS = 1000, 3000
+-- For this long after a loss, the outcome of an unknown id is still waited for.
+local DOUBT_MS = 600000
+
+-- Whether workers may still be on their way to say what Redis has forgotten.
+function M.isRecent()
+  return meta.isHeld == 1 and task.now < meta.eraAt + MOST_HOLD_MS
+end
+
+-- Gives the last serial that was kept before this one, if the write that drew this one was lost.
+local function keptBefore(serial)
+  if serial > meta.lastSerial then task.startEra(serial) end
+  if serial == 0 or (serial >= meta.era and meta.era > 0) then return nil end
+  for kept, resumed in task.gaps():gmatch('(%d+)-(%d+)') do
+    if serial > tonumber(kept) and serial < tonumber(resumed) then return tonumber(kept) end
+  end
+  -- A task with no era has no keys.
+  return meta.era == 0 and 0 or nil
+end
+
+function M.isLost(serial)
+  if not keptBefore(serial) then return false end
+  meta.lossAt = task.now
+  return true
+end
+
+-- Whether a worker may be running a request that Redis knows nothing of.
+function M.mayHaveForgotten()
+  return meta.era == 0 or M.isRecent() or task.now < meta.lossAt + DOUBT_MS
+end
+
+function M.progress()
+  return { era = meta.era, serial = meta.lastSerial }
+end
+
+local function noteHeard(worker)
+  if meta.isHeld == 1 and call('EXISTS', keys.worker .. worker) == 1 then
+    call('HSET', keys.worker .. worker, 'era', bulk.digits(meta.era))
+  end
+end
+
+-- Hears the last serial that a worker has seen. Gives true if the worker must report before it counts as heard.
+function M.mustReport(worker, seenSerial)
+  local isLost = M.isLost(seenSerial)
+  -- It may have been heard before it read the reply whose write is lost.
+  if isLost then
+    call('HDEL', keys.worker .. worker, 'era')
+  else
+    noteHeard(worker)
+  end
+  return isLost
+end
+
+-- Gives true while takes must wait. A worker that is dead or frozen holds them until its lease has run out.
+function M.holdsTakes(leaseMs)
+  if meta.isHeld == 0 then return false end
+  if task.now < meta.eraAt + math.min(math.max(leaseMs / 4, LEAST_HOLD_MS), MOST_HOLD_MS) then return true end
+  for _, worker in ipairs(call('ZRANGE', keys.leases, '0', '-1')) do
+    if tonumber(call('HGET', keys.worker .. worker, 'era')) ~= meta.era then return true end
+  end
+  meta.isHeld = 0
+  lane.recount()
+  return false
+end
+
+local function addReport(json, upTo)
+  call('RPUSH', keys.reports, json)
+  meta.reportsVersion, meta.reportsUpTo = task.serials(1), math.max(meta.reportsUpTo, upTo)
+end
+
+-- Stores what a worker has run, if its task is at most once, and restores the locks of its running batches.
+function M.report(args)
+  local kept = keptBefore(args.seenSerial)
+  if args.ran and kept then addReport(string.format('{"keptSerial":%d,"ran":%s}', kept, args.ran), args.ranUpToMs) end
+  for _, lock in ipairs(call('EXISTS', keys.worker .. args.worker) == 1 and args.locks or {}) do
+    if not (takes.summary(lock.take) or takes.summary(lock.holder)) then
+      takes.open(lock.holder, {}, { format.BATCH_MARK .. 'manual' }, 0, task.now)
+      takes.lock(lock.holder, lock.name)
+    end
+  end
+  task.serials(1)
+  noteHeard(args.worker)
+  return { keptUpToMs = kept and kept > 0 and meta.keptUpTo or 0, progress = M.progress() }
+end
+
+-- Notes that the requests just admitted were sent before, at `sentAt`. Redis may have stored that copy and lost it with
+-- its receipt, and then a worker may have run it.
+function M.noteResend(firstSerial, sentAt)
+  if (meta.era > 0 and meta.eraAt < sentAt) or firstSerial > meta.lastSerial then return end
+  local json = '{"resent":{"firstSerial":%d,"lastSerial":%d,"sentAtMs":%d}}'
+  addReport(json:format(firstSerial, meta.lastSerial, sentAt), task.now)
+end
+
+function M.reports()
+  return { reports = call('LRANGE', keys.reports, '0', '-1') }
+end
+
+-- Drops the reports once every request that they could be about has ended.
+function M.sweepReports(endedBefore)
+  if meta.reportsVersion == 0 or meta.isHeld == 1 or endedBefore <= meta.reportsUpTo then return end
+  call('UNLINK', keys.reports)
+  meta.reportsVersion, meta.reportsUpTo = 0, 0
+end
+
+return M

@@ -1,0 +1,191 @@
+-- Stores what became of taken requests. store/settlement.ts has the form in which that is sent.
+--
+-- A settlement is applied whole while its take is its owner's alone. Otherwise it is refused, and comes again in steps,
+-- one for each request, so that no request gets two outcomes.
+local bulk = require('bulk')
+local finish = require('finish')
+local format = require('format')
+local history = require('history')
+local ids = require('ids')
+local keys = require('keys')
+local lane = require('lane')
+local letters = require('letters')
+local line = require('line')
+local receipts = require('receipts')
+local results = require('results')
+local rollback = require('rollback')
+local takes = require('takes')
+local task = require('task')
+local wake = require('wake')
+
+local M = {}
+local call, meta = redis.call, task.meta
+
+local function announce()
+  wake.announce(task.now)
+end
+
+-- Whether `revoke()` was called while the request ran. It is then not run again.
+local function wasRevoked(step)
+  return call('HDEL', keys.noRetry, bulk.digits(step.serial)) == 1
+end
+
+local function applyStep(step, args)
+  step.error = step.error and args.errors[step.error]
+  if step.code and step.code ~= 'R' then return finish.request(step, step, args.resultMs) end
+  if wasRevoked(step) then return finish.request(step, finish.revoked(), args.resultMs) end
+  local id, flags = line.header(step.line)
+  if step.code == 'R' then
+    finish.publish(id, flags, step, args.resultMs)
+    step.lane, step.readyAt, step.serial = format.MAIN_LANE, task.now + step.wait, task.serials(1)
+    step.offset = meta.clockOffset
+  end
+  ids.drop(id)
+  lane.park(step.lane, { step })
+  task.onExit(announce)
+end
+
+local function applyWhole(settlement, members, args)
+  finish.successes(settlement.successes, args.resultMs)
+  if #members > 0 then
+    ids.dropAll({}, settlement.blocksLeft)
+    lane.push(settlement.lanes, members)
+    task.onExit(announce)
+  end
+  for _, step in ipairs(settlement.steps) do
+    applyStep(step, args)
+  end
+end
+
+-- The owner's outcome replaces a provisional failure that is still a dead letter.
+local function correctLoss(step, takeId)
+  local letter = letters.latest((line.header(step.line)))
+  if not (letter and letter.lostIn == takeId and letter.request.serial == step.serial) then return false end
+  finish.undo(letter)
+  return true
+end
+
+-- Whether a request that Redis knows by this serial is the step's: the same attempt, or one before a retry that is
+-- lost.
+local function isSameRequest(serial, step)
+  return serial == step.serial or (serial < step.serial and rollback.isLost(step.serial))
+end
+
+-- For a take that Redis lost. It takes the request away from wherever Redis has it now, and gives false if its outcome
+-- must not apply: another take holds it, or it has ended since.
+local function retake(step)
+  local id, flags = line.header(step.line)
+  local place = ids.find(id)
+  if place then return isSameRequest(place.serial, step) and lane.holds(place) and lane.remove(place) end
+  local letter = letters.latest(id)
+  if not letter then return not results.read(id) end
+  local isReplay = line.has(flags, format.REPLAYED) and letter.serial < step.serial
+  if not (isReplay or (letter.request and isSameRequest(letter.request.serial, step))) then return false end
+  finish.undo(letter)
+  return true
+end
+
+-- The first to reach a request stands: its owner, a recovery or a revoke. Gives how many open requests it ended, and
+-- whether it changed anything.
+local function applySteps(settlement, take, args)
+  local state, ended, isNew = keys.takeState .. settlement.take, 0, false
+  if take then call('HSET', state, 'isContested', '1') end
+  for _, step in ipairs(settlement.steps) do
+    local isFirst = take and call('HSETNX', state, 'ended:' .. step.index, '') == 1
+    if isFirst or (not settlement.isRecovery and correctLoss(step, settlement.take)) then
+      applyStep(step, args)
+      ended, isNew = ended + (isFirst and 1 or 0), true
+    end
+  end
+  return ended, isNew
+end
+
+local function addCounts(settlement)
+  for name, count in pairs(settlement.counts) do
+    history.add(name, count)
+  end
+end
+
+local function applyAfterRollback(settlement, args)
+  receipts.once({ caller = settlement.take, number = settlement.number }, function()
+    for _, step in ipairs(settlement.steps) do
+      if retake(step) then applyStep(step, args) end
+    end
+    addCounts(settlement)
+    return true
+  end)
+end
+
+local function noteProgress(settlement, take, ended)
+  local id = settlement.take
+  take.count = take.count - ended
+  if settlement.closes and take.count == 0 then return takes.close(id) end
+  takes.saveSummary(id, take)
+  if settlement.isRecovery then return end
+  call('HSET', keys.takeState .. id, 'done:' .. settlement.number, settlement.ranges)
+  if settlement.alone then
+    call('HSET', keys.takeState .. id, 'alone', settlement.alone)
+  else
+    call('HDEL', keys.takeState .. id, 'alone')
+  end
+  -- Redis has lost an earlier settlement, which the worker no longer has.
+  if settlement.closes then takes.orphan(id) end
+end
+
+-- Gives whether the settlement is refused, and whether its take's lease had run out.
+local function apply(settlement, members, args)
+  local id = settlement.take
+  local take = takes.summary(id)
+  if not take and not settlement.isRecovery and rollback.isLost(settlement.serial) then
+    if not settlement.isInSteps then return true end
+    applyAfterRollback(settlement, args)
+    return false
+  end
+
+  local isDone, isContested = unpack(call('HMGET', keys.takeState .. id, 'done:' .. settlement.number, 'isContested'))
+  if isDone and not settlement.isRecovery then return false end
+  local isLost = not take or takes.isOrphan(id)
+  local mayBeRevoked = #members > 0 and id ~= meta.partition and call('EXISTS', keys.noRetry) == 1
+  local needsSteps = isLost or isContested or mayBeRevoked
+  if needsSteps and not settlement.isInSteps then return true end
+
+  for _, started in ipairs(isLost and {} or settlement.started) do
+    results.write(started, 'B', nil, nil, args.resultMs)
+  end
+  local ended, isNew = settlement.count, true
+  if settlement.isInSteps then
+    ended, isNew = applySteps(settlement, take, args)
+  else
+    applyWhole(settlement, members, args)
+  end
+  -- A copy of the settlement that closed its take ends here too, and must not count its batches again.
+  if take or isNew then addCounts(settlement) end
+  -- Whoever partitions a take goes on until it is closed, though it has been offered to others.
+  local isShared = take and id == meta.partition
+  if take then noteProgress(settlement, take, ended) end
+  return false, isLost and not isShared
+end
+
+-- It is safe to send twice.
+function M.apply(args)
+  local reply, at = {}, 0
+  for position, settlement in ipairs(args.settlements) do
+    local members = {}
+    for i = 1, settlement.memberCount do
+      members[i] = args.members[at + i]
+    end
+    at = at + #members
+    local isRefused, isLost = apply(settlement, members, args)
+    reply.isLost = reply.isLost or isLost
+    -- A take's settlements apply in order, so those that follow a refused one come again too.
+    if isRefused then
+      reply.refused = position - 1
+      break
+    end
+  end
+  task.serials(1)
+  reply.progress = rollback.progress()
+  return reply
+end
+
+return M

@@ -1,0 +1,189 @@
+-- The three ways in which a worker comes by a take: it takes what is due, asks after one whose reply it missed, or
+-- recovers that of a worker which is gone.
+local bulk = require('bulk')
+local format = require('format')
+local keys = require('keys')
+local lane = require('lane')
+local lease = require('lease')
+local letters = require('letters')
+local limit = require('limit')
+local parked = require('parked')
+local rollback = require('rollback')
+local select = require('select')
+local takes = require('takes')
+local task = require('task')
+local wake = require('wake')
+
+local M = {}
+local call, meta = redis.call, task.meta
+
+-- Past these sizes, a take adds no further batch.
+local TAKE_COUNT, TAKE_BYTES = 1000, 1000000
+local PARTITION_COUNT = 4000
+-- How often a worker looks while it waits for something that wakes nobody.
+local POLL_MS = 100
+-- A `groupBy` that never returns must not take every worker in turn.
+local MOST_STALLS = 2
+
+-- When the first request of a batch became ready, from its mark.
+local function readyAtOf(mark)
+  return tonumber(mark:match('^%d+-(%d+)')) or parked.parse(mark).readyAt
+end
+
+local function takeToPartition(id, rule, worker)
+  local out, cursor = { format.BATCH_MARK .. 'count' }, lane.open(worker, PARTITION_COUNT)
+  local count = lane.read(cursor, out, PARTITION_COUNT, TAKE_BYTES)
+  lane.close(cursor)
+  return count > 0 and takes.open(id, rule, out, count, readyAtOf(out[2]), true) or nil
+end
+
+-- Gives the next batch that may start; or nothing, and when to look again.
+local function nextBatch(rule)
+  if meta.lockCount > 0 and takes.isLocked(takes.WHOLE_TASK) then
+    wake.blockUntil(format.NEVER)
+    return nil, format.NEVER
+  end
+  local batch, dueAt = select.next(rule)
+  if not batch then return nil, dueAt end
+  local otherTake = rule.exclusive and not rule.keyed and call('HRANDFIELD', keys.takes)
+  if otherTake then
+    -- Its owner's version of the task lets batches run side by side, so that worker can take this one.
+    wake.notify((takes.ownerOf(otherTake)))
+    return nil, task.now + POLL_MS
+  end
+  if not (rule.requestLimit or rule.batchLimit) then return batch end
+  dueAt, batch.size = limit.allowance(rule, math.min(rule.mostCount, batch.count))
+  if dueAt <= task.now then return batch end
+  wake.blockUntil(dueAt)
+  return nil, dueAt
+end
+
+-- The count and the size that a batch is likely to have.
+local function estimate(batch, rule)
+  if batch.count <= batch.size and batch.bytes <= rule.flushBytes then return batch.count, batch.bytes end
+  local count = math.min(batch.size, batch.count, math.ceil(rule.flushBytes / batch.bytes * batch.count))
+  return count, count * batch.bytes / batch.count
+end
+
+-- Adds a batch to the take. `read` adds its requests to the text, and gives their count and size.
+local function addBatch(take, rule, batch, read, source)
+  local out, heading = take.out, #take.out + 1
+  out[heading] = ''
+  local count, bytes = read(source, out, batch.size, rule.flushBytes)
+  if count == 0 then
+    out[heading] = nil
+    return
+  end
+  local trigger = batch.trigger == 'count' and count < batch.size and 'bytes' or batch.trigger
+  out[heading] = format.BATCH_MARK .. trigger .. (batch.key and ' ' .. batch.key.name or '')
+  take.count, take.bytes, take.slots = take.count + count, take.bytes + bytes, take.slots - 1
+
+  local isLimited = rule.requestLimit or rule.batchLimit
+  if isLimited then limit.spend(rule, count, take.id) end
+  if rule.exclusive then takes.lock(take.id, rule.keyed and batch.key.name or takes.WHOLE_TASK) end
+  if take.count >= TAKE_COUNT or take.bytes >= TAKE_BYTES or isLimited or rule.exclusive then take.slots = 0 end
+end
+
+-- Takes as many batches as are full, in one reading of the lane.
+local function takeFromMainLane(take, rule, batch, worker)
+  local _, batchBytes = estimate(batch, rule)
+  local most = math.min(take.slots, math.min(batch.count, TAKE_COUNT) / batch.size, TAKE_BYTES / batchBytes)
+  local batches = math.max(1, math.floor(most))
+  local cursor, markAt = lane.open(worker, batches * batch.size), #take.out + 2
+  repeat
+    addBatch(take, rule, batch, lane.read, cursor)
+    batches = batches - 1
+  until batches == 0 or take.slots == 0
+  lane.close(cursor)
+  take.slots, take.oldest = 0, math.min(take.oldest, take.out[markAt] and readyAtOf(take.out[markAt]) or format.NEVER)
+end
+
+-- Fills the take, and gives when to look again, and the memory that the next batch needs if the worker offers too
+-- little.
+local function takeBatches(take, rule, args)
+  wake.blockUntil(0)
+  while true do
+    local batch, dueAt = nextBatch(rule)
+    if not batch then return dueAt end
+    if take.slots == 0 then return task.now end
+    local count, bytes = estimate(batch, rule)
+    local memory = (take.count + count) * format.MEMORY_PER_REQUEST + (take.bytes + bytes) * format.MEMORY_PER_BYTE
+    if memory > args.memory then return task.now, take.count == 0 and math.ceil(memory) or nil end
+    if batch.key then
+      take.oldest = math.min(take.oldest, batch.key.age)
+      addBatch(take, rule, batch, lane.readKey, batch.key)
+      select.endTurn()
+    else
+      takeFromMainLane(take, rule, batch, args.worker)
+    end
+  end
+end
+
+-- Takes the batches that are due, one for each free slot at most. For a task with `groupBy`, requests that are not
+-- partitioned yet come first, and need no slot. It is never sent twice: `reclaim` finds out what a lost reply said.
+function M.next(args)
+  local id, reply = string.format('%s.%d', args.worker, args.number), {}
+  if not lease.useNumber(args.worker, args.number) then return { isRefused = true } end
+  lease.renew(args.worker, args.leaseMs)
+  task.setRule(args.rule)
+  local rule = task.rule()
+
+  if rollback.mustReport(args.worker, args.seenSerial) then return { dueInMs = 0, needs = 'report' } end
+  if meta.migration ~= 0 then return { dueInMs = POLL_MS, needs = 'migration' } end
+  if rollback.holdsTakes(args.leaseMs) then return { dueInMs = POLL_MS } end
+
+  if meta.isPaused == 0 then lane.catchUp() end
+  if select.startsPartition(rule) then
+    reply.dueInMs, reply.take = 0, takeToPartition(id, rule, args.worker)
+  elseif args.slots == 0 then
+    reply.dueInMs = 0
+  else
+    local take = { id = id, out = {}, count = 0, bytes = 0, oldest = format.NEVER, slots = args.slots }
+    local dueAt, neededMemory = takeBatches(take, rule, args)
+    reply.take = take.count > 0 and takes.open(id, rule, take.out, take.count, take.oldest) or nil
+    reply.dueInMs = wake.afterTake(args.worker, dueAt, take.count > 0 and not args.isAlert)
+    reply.neededMemory = neededMemory
+    if meta.partition ~= '' and lease.hasOrphan() then reply.needs = 'recovery' end
+  end
+  reply.progress = rollback.progress()
+  return reply
+end
+
+-- Finds out what a take got, when its reply was lost or is too old to trust. After this, no copy of that take can get
+-- anything. It also makes the worker known to Redis, which it must be before it can take.
+function M.reclaim(args)
+  local id = string.format('%s.%d', args.worker, args.number)
+  lease.join(args.worker, args.number, args.leaseMs, args.isOnCluster)
+  task.setRule(args.rule)
+  local take = takes.summary(id)
+  if take then return { take = takes.toReply(id, take), isLost = takes.isOrphan(id) } end
+
+  -- Recovery has closed the take. What is still dead of it is found by its provisional letters.
+  local out = { format.BATCH_MARK .. 'count' }
+  for _, letter in ipairs(letters.lostIn(id)) do
+    out[#out + 1] = parked.member(letter.request)
+  end
+  if #out == 1 then return {} end
+  local ignoreResult = task.rule().ignoreResult
+  return { take = takes.toReply(id, { serial = meta.lastSerial, ignoreResult = ignoreResult }, out), isLost = true }
+end
+
+-- Picks a lost take to settle. If this worker dies too, another picks it half a lease later.
+function M.recover(args)
+  local due = call('ZRANGE', keys.orphans, '-inf', task.now, 'BYSCORE', 'LIMIT', '0', '2')
+  local id = due[1] == args.ownPartition and due[2] or due[1]
+  if not id or id == args.ownPartition then return {} end
+  local state, owner = keys.takeState .. id, takes.ownerOf(id)
+  local isStalled = id == meta.partition and lease.isAlive(owner)
+  local isLastTry = isStalled and call('HINCRBY', state, 'stalls', '1') >= MOST_STALLS
+  call('ZADD', keys.orphans, bulk.digits(isLastTry and format.NEVER or task.now + args.leaseMs / 2), id)
+
+  local settled = {}
+  for index in pairs(takes.settled(id)) do
+    settled[#settled + 1] = index
+  end
+  local alone = tonumber(call('HGET', state, 'alone'))
+  return { take = takes.toReply(id, takes.summary(id)), settled = settled, alone = alone, isStalled = isStalled }
+end
+
+return M

@@ -1,0 +1,193 @@
+-- Open takes, and the locks that they hold. A take is stored whole until it is settled, which is what keeps its
+-- requests accounted for: the consumer group reads without acknowledgements.
+--
+-- Its text is a list of pieces, each of whole lines (store/take.ts). `takes` has its summary. Its state exists only
+-- once it is partly settled, and has these fields:
+--
+--     done:<number>    the indexes that one of its settlements ended
+--     ended:<index>    a request that was ended by itself, by whoever came first
+--     isContested      a request was ended by itself, so all the rest must be too
+--     alone            the index of the request that is running alone
+--     lock, stalls     the lock that it holds; how often it was handed to another worker to partition
+local bulk = require('bulk')
+local format = require('format')
+local keys = require('keys')
+local line = require('line')
+local parked = require('parked')
+local task = require('task')
+local wake = require('wake')
+
+local M = {}
+local call, meta = redis.call, task.meta
+
+-- The name of the lock on the whole task.
+M.WHOLE_TASK = format.MAIN_LANE
+
+-- Lua hashes every string that it makes, and a long join several times over, so only short pieces are joined, and only
+-- up to the size of its buffer.
+local function joinShort(out)
+  local pieces, from, length = {}, 1, 0
+  for i = 1, #out + 1 do
+    local more = out[i] and #out[i] < 1000 and #out[i] + 1 or format.NEVER
+    if length + more > 8000 and i > from then
+      pieces[#pieces + 1] = i == from + 1 and out[from] or table.concat(out, '\n', from, i - 1)
+      from, length = i, 0
+    end
+    length = length + more
+  end
+  return pieces
+end
+
+-- A summary has the `count` of open requests, when the `oldest` became ready, the take's `serial`, and the two options
+-- that decide how another worker ends it.
+function M.saveSummary(id, take)
+  local options = (take.acksLate and 1 or 0) + (take.ignoreResult and 2 or 0)
+  call('HSET', keys.takes, id, string.format('%d %d %d %d', take.count, take.oldest, take.serial, options))
+end
+
+local function parseSummary(text)
+  local count, oldest, serial, options = text:match('(%S+) (%d+) (%d+) (%d)')
+  return {
+    count = tonumber(count),
+    oldest = tonumber(oldest),
+    serial = tonumber(serial),
+    acksLate = options == '1' or options == '3',
+    ignoreResult = options == '2' or options == '3',
+  }
+end
+
+-- Gives nothing once the take is closed.
+function M.summary(id)
+  local text = call('HGET', keys.takes, id)
+  return text and parseSummary(text) or nil
+end
+
+-- The summary of each open take, by its id.
+function M.all()
+  local fields, all = call('HGETALL', keys.takes), {}
+  for i = 1, #fields, 2 do
+    all[fields[i]] = parseSummary(fields[i + 1])
+  end
+  return all
+end
+
+-- Gives the worker that a take belongs to, and its number among that worker's takes.
+function M.ownerOf(id)
+  local worker, number = id:match('^(.*)%.(%d+)$')
+  return worker, tonumber(number)
+end
+
+-- Makes a summary into the take that a worker is sent.
+function M.toReply(id, take, pieces)
+  take.id, take.pieces, take.isPartition =
+    id, pieces or call('LRANGE', keys.takeText .. id, '0', '-1'), meta.partition == id
+  take.nowMs, take.clockOffsetMs, take.reportsVersion = task.now, meta.clockOffset, meta.reportsVersion
+  return take
+end
+
+function M.open(id, rule, out, count, oldest, isPartition)
+  local take = { count = count, oldest = oldest, serial = task.serials(1) }
+  take.acksLate, take.ignoreResult = rule.acksLate, rule.ignoreResult
+  if isPartition then
+    meta.partition, meta.partitionAt = id, task.now
+  end
+  local pieces = joinShort(out)
+  bulk.write('RPUSH', keys.takeText .. id, pieces)
+  M.saveSummary(id, take)
+  return M.toReply(id, take, pieces)
+end
+
+function M.isLocked(name)
+  return meta.lockCount > 0 and call('HEXISTS', keys.locks, name) == 1
+end
+
+function M.lock(id, name)
+  -- Only a Redis that went back in time has an earlier holder, whose batch has ended.
+  local earlier = meta.lockCount > 0 and call('HGET', keys.locks, name)
+  if earlier then call('HDEL', keys.takeState .. earlier, 'lock') end
+  meta.lockCount = meta.lockCount + call('HSET', keys.locks, name, id)
+  call('HSET', keys.takeState .. id, 'lock', name)
+end
+
+function M.close(id)
+  local lock = meta.lockCount > 0 and call('HGET', keys.takeState .. id, 'lock')
+  if lock then meta.lockCount = meta.lockCount - call('HDEL', keys.locks, lock) end
+  local wasPartition = meta.partition == id
+  if wasPartition then meta.partition = '' end
+  call('UNLINK', keys.takeState .. id, keys.takeText .. id)
+  call('HDEL', keys.takes, id)
+  call('ZREM', keys.orphans, id)
+  wake.unblock(false)
+  if lock or wasPartition then wake.announce(task.now) end
+end
+
+-- Leaves a take for any worker to recover.
+function M.orphan(id)
+  call('ZADD', keys.orphans, '0', id)
+end
+
+function M.isOrphan(id)
+  return call('ZSCORE', keys.orphans, id) ~= false
+end
+
+-- The indexes of a take's requests that have their outcome, as a set.
+function M.settled(id)
+  local fields, settled = call('HGETALL', keys.takeState .. id), {}
+  for i = 1, #fields, 2 do
+    local kind, number = fields[i]:match('^(%a+):(%d+)$')
+    if kind == 'ended' then settled[tonumber(number)] = true end
+    for from, to in (kind == 'done' and fields[i + 1] or ''):gmatch('(%d+)-(%d+)') do
+      for index = tonumber(from), tonumber(to) do
+        settled[index] = true
+      end
+    end
+  end
+  return settled
+end
+
+-- Gives the requests in a take's text, each with its `line`, its `serial` and its `index`.
+function M.requestsIn(pieces)
+  local requests, serial = {}, nil
+  for _, piece in ipairs(pieces) do
+    for _, text in ipairs(line.split(piece)) do
+      if text:find('\t', 1, true) then
+        requests[#requests + 1], serial = { line = text, serial = serial, index = #requests }, serial + 1
+      elseif text:sub(1, 1) ~= format.BATCH_MARK then
+        serial = tonumber(text:match('^%d+')) or parked.parse(text).serial
+      end
+    end
+  end
+  return requests
+end
+
+local function mentions(pieces, id)
+  for _, piece in ipairs(pieces) do
+    if piece:find(id .. '\t', 1, true) then return true end
+  end
+  return false
+end
+
+-- The requests that a worker is partitioning. No handler has them, so they count as waiting. Given an id, it gives none
+-- unless that may be among them.
+function M.beingPartitioned(id)
+  local pieces = meta.partition ~= '' and call('LRANGE', keys.takeText .. meta.partition, '0', '-1')
+  if not pieces or (id and not mentions(pieces, id)) then return {} end
+  local open, settled = {}, M.settled(meta.partition)
+  for _, request in ipairs(M.requestsIn(pieces)) do
+    open[#open + 1] = not settled[request.index] and request or nil
+  end
+  return open
+end
+
+-- Takes some of those away from the worker, which finds that out when it settles.
+function M.withdraw(requests)
+  if #requests == 0 then return end
+  local id, take = meta.partition, M.summary(meta.partition)
+  for _, request in ipairs(requests) do
+    call('HSET', keys.takeState .. id, 'ended:' .. request.index, '', 'isContested', '1')
+  end
+  take.count = take.count - #requests
+  M.saveSummary(id, take)
+end
+
+return M

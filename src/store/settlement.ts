@@ -1,0 +1,260 @@
+import type { Envelope } from '../batch/envelope.js';
+import { recordError } from '../batch/errors.js';
+import { keepsResult, type Outcome } from '../batch/outcome.js';
+import { FOREVER } from '../broker/deadlines.js';
+import { type BlockLeft, Blocks, formatRanges, isInBlock, type SentSuccesses, Successes } from './bulk-outcomes.js';
+import { MAIN_LANE } from './format.js';
+import type { StateCode } from './results.js';
+import { settle } from './scripts.js';
+import { parkedMember, type Take } from './take.js';
+import type { TaskStore } from './task-store.js';
+
+/** The outcomes of some requests of one take, which are stored in one step. */
+export interface Settlement {
+  readonly take: Take;
+  /** Goes up by `NUMBER_GAP` within the take, so that a copy is known. */
+  readonly number: number;
+  /** It comes from a worker that is ending a lost take, not from the take's owner. */
+  readonly isRecovery: boolean;
+  readonly envelopes: Envelope[];
+  /** One for each envelope. */
+  readonly outcomes: Outcome[];
+  /** The ids to mark as STARTED. */
+  readonly started: string[];
+  /** Added to the task's history. */
+  readonly counts: Record<string, number>;
+  /** The index of the request that is running alone. */
+  alone: number | undefined;
+  /** Nothing of the take is left, so its record and its lock can go. */
+  closes: boolean;
+}
+
+/** An error as it is stored, with the name of its kind. */
+export interface StoredError {
+  readonly json: string;
+  readonly group: string;
+  /** A long error's name and the start of its message, for the outbox. */
+  readonly brief?: string;
+}
+
+/** A settlement as lua/settle.lua reads it. Nearly all outcomes go in bulk, and need no step of their own. */
+export interface SentSettlement extends Omit<Settlement, 'take' | 'envelopes' | 'outcomes'> {
+  take: string;
+  serial: number;
+  /** Every outcome is in `steps`. */
+  isInSteps: boolean;
+  /** How many outcomes it has, and the ranges of their indexes. */
+  count: number;
+  ranges: string;
+  successes: SentSuccesses;
+  /** The requests that go back to a lane are among the script's `members`. */
+  lanes: [name: string, count: number, ageFromMs: number][];
+  memberCount: number;
+  blocksLeft: BlockLeft[];
+  steps: Step[];
+}
+
+/** One request, as lua/parked.lua has them, with its ending as lua/finish.lua has it. With no code, it goes back. */
+interface Step {
+  index: number;
+  line: string;
+  lane: string;
+  serial: number;
+  readyAt: number;
+  age: number;
+  offset: number;
+  wait?: number;
+  code?: StateCode;
+  value?: string;
+  /** Its position among the script's `errors`, from 1. */
+  error?: number;
+  keepsResult?: boolean;
+  mayHaveRun?: boolean;
+  lostIn?: string;
+}
+
+/** The gap between the numbers of a take's settlements, which leaves room for their parts. */
+export const NUMBER_GAP = 100;
+
+const STEPS_PER_CALL = 500;
+const BRIEF_LENGTH = 300;
+const MAX_GROUP_LENGTH = 120;
+
+/** What Redis said to some settlements. */
+export interface Settled {
+  /** Those whose take had been lost. They are stored as far as they still can be. */
+  lost: Settlement[];
+  progress: { era: number; serial: number };
+}
+
+/**
+ * Stores settlements, in order. It is safe to call again with the same ones.
+ * @param earlier A call that is still in flight. Nothing is sent in steps until it has ended.
+ */
+export async function storeSettlements(
+  store: TaskStore,
+  settlements: readonly Settlement[],
+  earlier: Promise<void> | undefined,
+): Promise<Settled> {
+  const send = (some: readonly Settlement[], isInSteps: boolean) =>
+    store.run(settle, new SettleCall(store.settings.resultExpiresMs, some, isInSteps), {
+      deadline: FOREVER,
+      replicated: true,
+    });
+  const firstRecovery = settlements.findIndex(({ isRecovery }) => isRecovery);
+  const whole = firstRecovery < 0 ? settlements : settlements.slice(0, firstRecovery);
+  let { refused, progress } = await send(whole, false);
+  const lost: Settlement[] = [];
+  for (const settlement of settlements.slice(refused ?? whole.length)) {
+    await earlier;
+    for (const part of inParts(settlement)) {
+      const reply = await send([part], true);
+      if (reply.isLost) lost.push(settlement);
+      progress = reply.progress;
+    }
+  }
+  return { lost, progress };
+}
+
+/**
+ * Cuts a settlement into parts that Redis applies quickly in steps. The last has its number, and all but the outcomes.
+ */
+function inParts(settlement: Settlement): Settlement[] {
+  const { envelopes, outcomes, number } = settlement;
+  const count = Math.max(1, Math.ceil(envelopes.length / STEPS_PER_CALL));
+  return Array.from({ length: count }, (_, at) => {
+    const [from, to] = [at * STEPS_PER_CALL, (at + 1) * STEPS_PER_CALL];
+    const part = { ...settlement, envelopes: envelopes.slice(from, to), outcomes: outcomes.slice(from, to) };
+    return at === count - 1
+      ? part
+      : { ...part, number: number - count + 1 + at, started: [], counts: {}, closes: false };
+  });
+}
+
+/** The arguments of one call of the settle script. */
+class SettleCall {
+  readonly settlements: SentSettlement[];
+  readonly errors: StoredError[] = [];
+  readonly members: string[] = [];
+  /** By what was thrown, so that an error which fails a whole batch is read and sent once. */
+  readonly #errorPositions = new Map<unknown, number>();
+
+  constructor(
+    readonly resultMs: number,
+    settlements: readonly Settlement[],
+    isInSteps: boolean,
+  ) {
+    this.settlements = settlements.map((settlement) => this.#encode(settlement, isInSteps));
+  }
+
+  #encode(settlement: Settlement, isInSteps: boolean): SentSettlement {
+    const { take, number, isRecovery, envelopes, outcomes, started, counts, alone, closes } = settlement;
+    const successes = new Successes();
+    const lanes = new Map<string, { members: string[]; ageFromMs: number }>();
+    const blocksLeft = new Blocks();
+    const steps: Step[] = [];
+    envelopes.forEach((envelope, position) => {
+      const outcome = outcomes[position] as Outcome;
+      if (!isInSteps && outcome.kind === 'success' && typeof outcome.encoded !== 'object') {
+        successes.add(envelope, outcome.encoded ?? '', keepsResult(take, envelope));
+      } else if (!isInSteps && outcome.kind === 'release') {
+        const name = laneAfter(envelope, outcome);
+        const lane = lanes.get(name) ?? { members: [], ageFromMs: Infinity };
+        if (lane.members.push(parkedMember(name, envelope, lineAfter(envelope, outcome))) === 1) lanes.set(name, lane);
+        lane.ageFromMs = Math.min(lane.ageFromMs, envelope.origin.ageFromMs);
+        if (isInBlock(envelope)) blocksLeft.add(envelope.id);
+      } else {
+        steps.push(this.#step(take, envelope, outcome));
+      }
+    });
+    const membersBefore = this.members.length;
+    for (const { members } of lanes.values()) for (const member of members) this.members.push(member);
+    return {
+      take: take.id,
+      serial: take.serial,
+      number,
+      isRecovery,
+      isInSteps,
+      started,
+      counts,
+      alone,
+      closes,
+      count: envelopes.length,
+      // The only settlement of a take needs no record of what it ended.
+      ranges: closes && number === NUMBER_GAP ? '' : formatRanges(envelopes),
+      successes: successes.encode(),
+      lanes: Array.from(lanes, ([name, { members, ageFromMs }]) => [name, members.length, ageFromMs]),
+      memberCount: this.members.length - membersBefore,
+      blocksLeft: blocksLeft.encode(),
+      steps,
+    };
+  }
+
+  #step(take: Take, envelope: Envelope, outcome: Outcome): Step {
+    const { index, serial, origin } = envelope;
+    const step: Step = {
+      index,
+      line: envelope.header,
+      lane: origin.lane ?? MAIN_LANE,
+      serial,
+      readyAt: origin.readyAtMs,
+      age: origin.ageFromMs,
+      offset: origin.clockOffsetMs,
+      keepsResult: keepsResult(take, envelope),
+    };
+    return Object.assign(step, this.#ending(take, envelope, outcome));
+  }
+
+  #ending(take: Take, envelope: Envelope, outcome: Outcome): Partial<Step> {
+    switch (outcome.kind) {
+      case 'success':
+        if (typeof outcome.encoded === 'object') return { code: 'U', error: this.#position(outcome.encoded) };
+        return { code: 'S', value: outcome.encoded };
+      case 'revoked':
+        return { code: 'X', error: this.#position(outcome.error, false) };
+      case 'release':
+        return { line: lineAfter(envelope, outcome), lane: laneAfter(envelope, outcome) };
+      case 'retry': {
+        const error = outcome.error === undefined ? undefined : this.#position(outcome.error);
+        return { code: 'R', error, line: envelope.lineAfter({ retries: envelope.retries + 1 }), wait: outcome.delayMs };
+      }
+      case 'failure': {
+        const { error, mayHaveRun, provisional } = outcome;
+        const lostIn = provisional ? take.id : undefined;
+        return { code: 'F', error: this.#position(error), line: envelope.line, mayHaveRun, lostIn };
+      }
+    }
+  }
+
+  #position(thrown: unknown, withStack = true): number {
+    const known = this.#errorPositions.get(thrown);
+    if (known) return known;
+    const error = recordError(thrown);
+    if (!withStack) error.stack = undefined;
+    const json = JSON.stringify(error);
+    const { name, message } = error;
+    const brief =
+      message.length > BRIEF_LENGTH
+        ? JSON.stringify({ name, message: `${message.slice(0, BRIEF_LENGTH)}…` })
+        : undefined;
+    this.#errorPositions.set(thrown, this.errors.push({ json, brief, group: errorGroup(error) }));
+    return this.errors.length;
+  }
+}
+
+function laneAfter({ origin }: Envelope, { lane }: Outcome & { kind: 'release' }): string {
+  return lane ?? origin.lane ?? MAIN_LANE;
+}
+
+function lineAfter(envelope: Envelope, { changes }: Outcome & { kind: 'release' }): string {
+  return changes ? envelope.lineAfter(changes) : envelope.line;
+}
+
+/**
+ * Names a kind of error. Numbers, addresses and the like are blanked, so that errors which differ only in them meet.
+ */
+function errorGroup({ name, message }: { name: string; message: string }): string {
+  const text = `${name}: ${message}`.slice(0, 4 * MAX_GROUP_LENGTH).replace(/[\p{Cc}\s]+/gu, ' ');
+  const blanked = text.replace(/\S+@\S+|\b[0-9a-f-]{16,}\b|\d{4,}|(?<![\d.])\d\d?(?![\d.])/g, '…');
+  return blanked.slice(0, MAX_GROUP_LENGTH).replace(/\p{Cs}/gu, '\ufffd');
+}

@@ -1,0 +1,98 @@
+import { Envelope, type Origin, readySince } from '../batch/envelope.js';
+import type { Trigger } from '../batch/request.js';
+import type { Flushed } from '../batch/run.js';
+import type { Values } from './contract.js';
+import { BATCH_MARK, SERIAL_DIGITS, TIME_DIGITS } from './format.js';
+import type { TAKE } from './scripts.js';
+
+// A take is what one script call hands to a worker: one batch, or one for each of several free slots. Lua builds its
+// text from stream entries and parked requests as they are stored. A line with a tab is a request; any other is a mark:
+//
+//     <BATCH_MARK>count "a key"       starts a batch: its trigger, and its key as JSON if it has one
+//     <serial>-<ready at>[,<offset>]  comes before requests from the stream
+//     <lane><ready at><serial>[,…]    comes before a parked request (lua/parked.lua)
+
+/** Requests that a worker holds under its lease. */
+export interface Take extends Omit<Values<typeof TAKE>, 'pieces'> {
+  readonly batches: readonly Flushed[];
+}
+
+/** Reads a take. */
+export function parseTake({ pieces, ...take }: Values<typeof TAKE>): Take {
+  const batches: Flushed[] = [];
+  let envelopes: Envelope[] = [];
+  let origin = readySince(take.nowMs);
+  let index = 0;
+  const readLine = (line: string): void => {
+    const idEnd = line.indexOf('\t');
+    if (idEnd >= 0) {
+      envelopes.push(new Envelope(line, origin, index++, idEnd));
+    } else if (line[0] === BATCH_MARK) {
+      envelopes = [];
+      batches.push(startBatch(`${take.id}.${batches.length}`, line, envelopes));
+    } else {
+      origin = line.charCodeAt(0) >= ZERO ? readStreamMark(line, index) : readParkedMark(line, index);
+    }
+  };
+  for (const piece of pieces) piece.split('\n').forEach(readLine);
+  return Object.assign(take, { batches });
+}
+
+/** A request as it is parked in a lane, with the time and the serial that keep its place in the order. */
+export function parkedMember(lane: string, { origin, serial }: Envelope, line: string): string {
+  const { readyAtMs, ageFromMs, clockOffsetMs } = origin;
+  const more = clockOffsetMs === 0 && ageFromMs === readyAtMs ? '' : `,${clockOffsetMs},${ageFromMs},0`;
+  return `${lane}${spellPosition(readyAtMs, serial)}${more}\n${line}`;
+}
+
+const ZERO = 48;
+
+function startBatch(id: string, heading: string, envelopes: Envelope[]): Flushed {
+  const space = heading.indexOf(' ');
+  if (space < 0) return { id, trigger: heading.slice(1) as Trigger, key: undefined, envelopes };
+  return { id, trigger: heading.slice(1, space) as Trigger, key: JSON.parse(heading.slice(space + 1)), envelopes };
+}
+
+function readStreamMark(mark: string, index: number): Origin {
+  const offsetAt = SERIAL_DIGITS + TIME_DIGITS + 2;
+  const readyAtMs = readNumber(mark, SERIAL_DIGITS + 1, TIME_DIGITS);
+  const clockOffsetMs = readNumber(mark, offsetAt, mark.length - offsetAt);
+  const serialBase = readNumber(mark, 0, SERIAL_DIGITS) - index;
+  return { lane: undefined, readyAtMs, ageFromMs: readyAtMs, clockOffsetMs, serialBase };
+}
+
+function readParkedMark(mark: string, index: number): Origin {
+  const laneEnd = Math.max(mark.lastIndexOf('"'), 0) + 1;
+  const moreAt = laneEnd + TIME_DIGITS + SERIAL_DIGITS;
+  const readyAtMs = readNumber(mark, laneEnd, TIME_DIGITS);
+  const more = moreAt < mark.length ? mark.slice(moreAt + 1).split(',') : undefined;
+  return {
+    lane: mark.slice(0, laneEnd),
+    readyAtMs,
+    ageFromMs: more ? Number(more[1]) : readyAtMs,
+    clockOffsetMs: more ? Number(more[0]) : 0,
+    serialBase: readNumber(mark, laneEnd + TIME_DIGITS, SERIAL_DIGITS) - index,
+  };
+}
+
+// A request that was sent by itself has a mark of its own, and `Number(mark.slice(…))` takes several times as long.
+function readNumber(text: string, from: number, length: number): number {
+  let value = 0;
+  for (let at = from; at < from + length; at++) value = value * 10 + (text.charCodeAt(at) - ZERO);
+  return value;
+}
+
+// `String()` is slow for numbers this large, and both are nearly always those of the request before.
+const spelled = { readyAtMs: -1, time: '', millions: -1, serialStart: '' };
+
+function spellPosition(readyAtMs: number, serial: number): string {
+  const millions = Math.floor(serial / 1e6);
+  if (readyAtMs !== spelled.readyAtMs) Object.assign(spelled, { readyAtMs, time: pad(readyAtMs, TIME_DIGITS) });
+  if (millions !== spelled.millions)
+    Object.assign(spelled, { millions, serialStart: pad(millions, SERIAL_DIGITS - 6) });
+  return spelled.time + spelled.serialStart + pad((serial - millions * 1e6) | 0, 6);
+}
+
+function pad(value: number, length: number): string {
+  return String(value).padStart(length, '0');
+}

@@ -1,0 +1,297 @@
+import type { Definition } from '../batch/definition.js';
+import type { Envelope } from '../batch/envelope.js';
+import { WorkerLostError } from '../batch/errors.js';
+import { FOREVER } from '../broker/deadlines.js';
+import { NoReplyError } from '../broker/faults.js';
+import type { Broker } from '../store/broker.js';
+import type { Values } from '../store/contract.js';
+import { MAIN_LANE } from '../store/format.js';
+import { encodeRule, ruleOf } from '../store/rule.js';
+import * as scripts from '../store/scripts.js';
+import type { StuckBatch } from '../store/snapshot.js';
+import { parseTake } from '../store/take.js';
+import type { TaskStore } from '../store/task-store.js';
+import type { Events } from './events.js';
+import type { LoopWatch } from './loop-watch.js';
+import { OpenTake } from './open-take.js';
+import { RunLog, readReports } from './rollback.js';
+import { type RunningBatch, whenEnded } from './run-batch.js';
+import { Settler } from './settler.js';
+import type { Memory, Slots, Suspects } from './slots.js';
+
+/** What all the tasks of a worker share. */
+export interface WorkerParts {
+  /** It has no dot, which separates it from a number in a take's id. */
+  readonly id: string;
+  readonly leaseMs: number;
+  readonly broker: Broker;
+  readonly events: Events;
+  readonly slots: Slots;
+  readonly memory: Memory;
+  readonly suspects: Suspects;
+  readonly loop: LoopWatch;
+}
+
+/** What a worker offers to a take. */
+export interface Offer {
+  slots: number;
+  memory: number;
+  /** The worker will hear a wake while it runs the batches. */
+  isAlert: boolean;
+}
+
+/** What came of asking for a take. */
+export interface Taken {
+  take?: OpenTake;
+  /** When to take again: 0 for at once, or `undefined` to wait for a wake. */
+  dueInMs: number | undefined;
+  /** The next batch needs more memory than was offered. */
+  neededMemory?: number;
+}
+
+type TakeReply = Values<typeof scripts.take.reply>;
+
+// An older reply may be from before a restart of Redis, after which another worker has been given the same requests.
+const FRESH_MS = 500;
+const PATIENTLY = { deadline: FOREVER };
+
+/**
+ * A worker's standing with one task in Redis, from joining it to leaving it: the takes that it holds, and what it ran.
+ */
+export class Membership {
+  readonly store: TaskStore;
+  readonly rule: string;
+  readonly settler = new Settler(this);
+  readonly ran = new RunLog();
+  /** The last serial that Redis was seen to have. The lease thread reads it too. */
+  readonly seenSerial = new Float64Array(new SharedArrayBuffer(8));
+  // Not a Set: the tables that one outgrows keep ended batches alive until a full collection, at a third of the speed.
+  readonly running: RunningBatch[] = [];
+  /** Set while Redis has requests waiting that may have run before it went back in time. */
+  rolledBack: { mayHaveRun(envelope: Envelope): boolean; error: WorkerLostError } | undefined;
+
+  #era = 0;
+  #reportsVersion = 0;
+  #reportedSerial = 0;
+  #lastNumber = 0;
+  /** The ids of its takes, from before one is asked for until it is settled. */
+  readonly #held = new Set<string>();
+  /** The numbers of takes that ended in a refusal, and so may have got something. They are asked about first. */
+  readonly #unanswered: number[] = [];
+  #ownPartition: string | undefined;
+  #recovering: Promise<void> | undefined;
+  #reporting: Promise<void> | undefined;
+
+  constructor(
+    readonly task: Definition,
+    readonly worker: WorkerParts,
+  ) {
+    this.store = worker.broker.store(task.name);
+    this.rule = encodeRule(ruleOf(task));
+  }
+
+  /** Makes the worker known to Redis. It fails if the task's format is newer, having changed nothing. */
+  async join(): Promise<void> {
+    await this.store.run(scripts.reclaim, this.#asking(0));
+    await this.worker.broker.listTask(this.task.name);
+  }
+
+  /** Asks for what is due. It gives a take only if that is certainly this worker's to run. */
+  async take(offer: Offer): Promise<Taken> {
+    const unanswered = this.#unanswered.shift();
+    const number = unanswered ?? ++this.#lastNumber;
+    const id = `${this.worker.id}.${number}`;
+    const seenSerial = this.seenSerial[0] as number;
+    this.#held.add(id);
+    let reply: TakeReply | undefined;
+    let take: OpenTake | undefined;
+    try {
+      reply = unanswered ? undefined : await this.#send(number, offer, seenSerial);
+      const found = reply ? { take: reply.take, isLost: false } : await this.#reclaim(number);
+      // The slots that an earlier take was sized for have been given back.
+      if (found.take && (found.isLost || unanswered)) await new OpenTake(this, parseTake(found.take)).handBack();
+      else if (found.take) take = this.#accept(found.take);
+      if (reply?.progress) this.noteProgress(reply.progress, true);
+      if (take && take.take.reportsVersion !== this.#reportsVersion) await this.#readReports(take.take.reportsVersion);
+    } catch (error) {
+      this.#unanswered.push(number);
+      throw error;
+    }
+    if (!take) this.forget(id);
+    // Without a reply, only another take can tell what is due.
+    if (!reply) return { take, dueInMs: 0 };
+    if (reply.needs === 'report') await this.report(seenSerial);
+    if (reply.needs === 'migration') await this.store.migrate();
+    if (reply.needs === 'recovery') void this.recover();
+    return { take, dueInMs: reply.dueInMs, neededMemory: reply.neededMemory };
+  }
+
+  /** For a take that got nothing, or whose last outcome is in Redis. */
+  forget(takeId: string): void {
+    this.#held.delete(takeId);
+    if (this.#ownPartition === takeId) this.#ownPartition = undefined;
+  }
+
+  /** @param isChecked Redis has checked the last serial that was seen, and lost none up to it. */
+  noteProgress({ era, serial }: { era: number; serial: number }, isChecked = false): void {
+    if (isChecked) this.#era = era;
+    if (era === this.#era) this.#see(serial);
+  }
+
+  /** Hands the worker's wake and timer to an idle one, and says why. */
+  async stepAside(reason: Values<typeof scripts.stepAside.args>['reason']): Promise<void> {
+    const args = { worker: this.worker.id, reason, seenSerial: this.seenSerial[0] as number };
+    if (!(await this.store.run(scripts.stepAside, args, PATIENTLY)).mustReport) return;
+    await this.report(args.seenSerial);
+    await this.stepAside(reason);
+  }
+
+  /** Does the slow round of housekeeping. It never rejects, since the next one will do. */
+  async poll(stuck: readonly StuckBatch[]): Promise<void> {
+    if (this.store.connection.isAway) return;
+    const stuckJson = stuck.length > 0 ? JSON.stringify(stuck) : undefined;
+    const args = { worker: this.worker.id, lastNumber: this.#lastNumber, stuck: stuckJson, held: [...this.#held] };
+    const reply = await this.store.run(scripts.poll, args).catch(() => undefined);
+    if (reply) this.ran.forgetBefore(reply.endedBeforeMs);
+    if (reply?.hasMoreToSweep) await this.poll(stuck);
+  }
+
+  /** Ends the takes of workers that are gone. Any worker does this for any other; there is no leader. */
+  recover(): Promise<void> {
+    this.#recovering ??= this.#recoverAll()
+      .catch(this.worker.events.error)
+      .finally(() => {
+        this.#recovering = undefined;
+      });
+    return this.#recovering;
+  }
+
+  /** Resolves once the batches that are running now have ended. */
+  async idle(): Promise<void> {
+    await Promise.all(this.running.map(whenEnded));
+  }
+
+  /** Leaves the task. Requests that are still open are treated as if this worker had died. */
+  async leave(): Promise<void> {
+    await this.settler.drain();
+    await this.stepAside('leaving');
+    this.#ownPartition = undefined;
+    await this.#recovering;
+    await this.recover();
+  }
+
+  #newTakeId(): string {
+    const id = `${this.worker.id}.${++this.#lastNumber}`;
+    this.#held.add(id);
+    return id;
+  }
+
+  #asking(number: number): Values<typeof scripts.reclaim.args> {
+    const { id: worker, leaseMs, broker } = this.worker;
+    return { worker, number, leaseMs, rule: this.rule, isOnCluster: broker.address.kind === 'cluster' };
+  }
+
+  #isFresh(askedAtMs: number): boolean {
+    return performance.now() - askedAtMs < Math.min(this.worker.leaseMs / 2, FRESH_MS);
+  }
+
+  /** A take is never sent twice. It gives nothing if the reply is lost, or read too late to be trusted. */
+  async #send(number: number, { slots, memory, isAlert }: Offer, seenSerial: number): Promise<TakeReply | undefined> {
+    const { id: worker, leaseMs } = this.worker;
+    const args = { worker, number, leaseMs, rule: this.rule, slots, memory, isAlert, seenSerial };
+    const askedAtMs = performance.now();
+    try {
+      const reply = await this.store.run(scripts.take, args, { once: true, replicated: true, deadline: FOREVER });
+      return reply.isRefused || (reply.take && !this.#isFresh(askedAtMs)) ? undefined : reply;
+    } catch (error) {
+      if (error instanceof NoReplyError) return undefined;
+      throw error;
+    }
+  }
+
+  async #reclaim(number: number): Promise<Values<typeof scripts.reclaim.reply>> {
+    const ask = () => this.store.run(scripts.reclaim, this.#asking(number), { replicated: true, deadline: FOREVER });
+    const askedAtMs = performance.now();
+    const found = await ask();
+    // Redis may have lost its data, and the list of tasks with it.
+    void this.worker.broker.listTask(this.task.name);
+    // The first answer may have waited out an outage. A second is prompt unless the event loop is always blocked, and a
+    // worker that is only busy keeps its lease.
+    return found.take && !found.isLost && !this.#isFresh(askedAtMs) ? ask() : found;
+  }
+
+  #accept(reply: Values<typeof scripts.TAKE>): OpenTake {
+    const take = parseTake(reply);
+    this.#see(take.serial);
+    if (take.isPartition) this.#ownPartition = take.id;
+    else if (!take.acksLate) for (const { envelopes } of take.batches) this.ran.add(envelopes);
+    return new OpenTake(this, take);
+  }
+
+  #see(serial: number): void {
+    this.seenSerial[0] = Math.max(this.seenSerial[0] as number, serial);
+  }
+
+  async #recoverAll(): Promise<void> {
+    for (;;) {
+      const args = { leaseMs: this.worker.leaseMs, ownPartition: this.#ownPartition };
+      const lost = await this.store.run(scripts.recover, args, PATIENTLY);
+      if (!lost.take) return;
+      const [take, settled] = [new OpenTake(this, parseTake(lost.take), true), new Set(lost.settled)];
+      let ending: Promise<unknown>;
+      if (!lost.isStalled) ending = take.recover(settled, lost.alone);
+      else ending = this.task.groupBy ? take.partition(settled) : take.handBack(settled);
+      if (await ending) return;
+    }
+  }
+
+  /**
+   * Tells a Redis that has lost writes what this worker ran. No worker takes until then.
+   * @param lostSerial What Redis was told that the worker had seen, and has lost.
+   */
+  async report(lostSerial: number): Promise<void> {
+    const { task, worker } = this;
+    if (lostSerial <= this.#reportedSerial) return;
+    const report = async (): Promise<void> => {
+      const ran = task.acksLate ? { ranUpToMs: 0 } : this.ran.encode();
+      const locked = (task.exclusive ? this.running : []).map((batch) => ({ batch, holder: this.#newTakeId() }));
+      const locks = locked.map(({ batch: { take, run }, holder }) => {
+        const { key } = run.flushed;
+        return { take: take.take.id, holder, name: key === undefined ? MAIN_LANE : JSON.stringify(key) };
+      });
+      const args = { worker: worker.id, seenSerial: this.seenSerial[0] as number, locks, ...ran };
+      const reporting = this.store.run(scripts.report, args, { ...PATIENTLY, replicated: true });
+      for (const { batch, holder } of locked) {
+        // A lock that Redis lost is restored under an empty take, which ends with the batch.
+        const empty = new OpenTake(this, { ...batch.take.take, id: holder, serial: 0, batches: [] });
+        void Promise.allSettled([reporting, whenEnded(batch)]).then(() => empty.handBack());
+      }
+      const { keptUpToMs, progress } = await reporting;
+      this.#reportedSerial = args.seenSerial;
+      this.noteProgress(progress, true);
+      const since =
+        keptUpToMs > 0 ? `made after ${new Date(keptUpToMs).toISOString()}` : 'and has nothing of this task';
+      const fate = task.acksLate ? 'run again' : 'become dead letters, and do not run again';
+      worker.broker.settings.logger.error(
+        `${task.where}: Redis lost writes ${since}, as after a restart from a snapshot or a failover. ` +
+          `Requests that were sent since are gone. Those that ran since ${fate}.`,
+        { task: task.name },
+      );
+    };
+    this.#reporting ??= report().finally(() => {
+      this.#reporting = undefined;
+    });
+    return this.#reporting;
+  }
+
+  async #readReports(version: number): Promise<void> {
+    const { where } = this.task;
+    const { reports } = version === 0 ? { reports: [] } : await this.store.run(scripts.reports, {}, PATIENTLY);
+    const error = new WorkerLostError(
+      `${where}: this request was taken to run, and then Redis lost the record of that.`,
+    );
+    error.stack = undefined;
+    this.rolledBack = reports.length > 0 ? { mayHaveRun: readReports(reports), error } : undefined;
+    this.#reportsVersion = version;
+  }
+}

@@ -1,0 +1,234 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { Envelope } from '../batch/envelope.js';
+import { EncodeError, WorkerLostError } from '../batch/errors.js';
+import { groupByKey } from '../batch/group.js';
+import type { Logger } from '../batch/logger.js';
+import { expired, failure, isSuspect, lost, type Outcome, RELEASED } from '../batch/outcome.js';
+import { BatchRun, type Flushed, type RunHost } from '../batch/run.js';
+import { FOREVER } from '../broker/deadlines.js';
+import { pace, refund } from '../store/scripts.js';
+import { NUMBER_GAP } from '../store/settlement.js';
+import type { Take } from '../store/take.js';
+import type { Membership } from './membership.js';
+import { describeBatch, runBatch } from './run-batch.js';
+import { CALL_COST, type QueuedSettlement } from './settler.js';
+import type { Slot } from './slots.js';
+
+/** A take in a worker's hands. It is run, partitioned, handed back or recovered, until each request has its outcome. */
+export class OpenTake implements RunHost {
+  readonly logger: Logger;
+  /** Called once all its outcomes are stored. */
+  onClosed: (() => void) | undefined;
+  #settlement: QueuedSettlement | undefined;
+  #alone: number | undefined;
+  #isLost = false;
+
+  /** @param isRecovery It is another worker's take, or one that this worker no longer knows. */
+  constructor(
+    readonly membership: Membership,
+    readonly take: Take,
+    private readonly isRecovery = false,
+  ) {
+    this.logger = membership.worker.broker.settings.logger;
+  }
+
+  /**
+   * Starts its batches, using up a slot from `slots` for each.
+   * @param takenAtMs When Redis counted them against the rate limit, on the `performance` clock.
+   */
+  run(slots: Slot[], takenAtMs: number): void {
+    const { task } = this.membership;
+    const runs: BatchRun[] = [];
+    for (const { id, key, trigger, envelopes: taken } of this.take.batches) {
+      const envelopes = this.#screen(taken);
+      if (task.rateLimit && envelopes.length < taken.length) this.#refund(taken.length, envelopes.length);
+      if (envelopes.length > 0)
+        runs.push(new BatchRun(task, { id, key: task.groupBy && key, trigger, envelopes }, this));
+    }
+    let left = runs.length;
+    if (left === 0) void this.#close();
+    for (const run of runs) {
+      const slot = slots.pop();
+      void runBatch(this, run, takenAtMs, () => {
+        // The slot does not wait for the write, which overlaps the next take.
+        slot?.();
+        return --left === 0 ? this.#close() : this.write();
+      });
+    }
+  }
+
+  /** Sends each request on to the lane of its key. */
+  async partition(settled?: ReadonlySet<number>): Promise<unknown> {
+    const envelopes = this.#screen(this.#openEnvelopes(settled));
+    const moveOn = async (some: readonly Envelope[]): Promise<void> => {
+      // One key after another, so that each settlement touches few lanes.
+      for (const [key, ofKey] of await groupByKey(this.membership.task, some, this.report, this.logger)) {
+        const outcome: Outcome = { kind: 'release', lane: JSON.stringify(key) };
+        for (const envelope of ofKey) this.report(envelope, outcome);
+      }
+    };
+    // `groupBy` can kill its process too, so each suspect goes alone, in its place among the others.
+    let from = 0;
+    for (const [at, envelope] of envelopes.entries()) {
+      if (!isSuspect(envelope)) continue;
+      if (at > from) await moveOn(envelopes.slice(from, at));
+      await this.isolate(envelope, () => moveOn([envelope]));
+      from = at + 1;
+      // That is slow, so another worker may have finished the take meanwhile.
+      if (this.#isLost) return this.#releaseAll(envelopes.slice(from));
+    }
+    await moveOn(envelopes.slice(from));
+    return this.#close();
+  }
+
+  /** Puts requests that no handler has seen back in their place. */
+  handBack(settled?: ReadonlySet<number>): Promise<unknown> {
+    return this.#releaseAll(this.#openEnvelopes(settled));
+  }
+
+  /**
+   * Ends the open requests of a worker that is gone, under the options that it took them with.
+   * @param alone The index of the request that was running alone.
+   */
+  recover(settled: ReadonlySet<number>, alone: number | undefined): Promise<unknown> {
+    const { where } = this.membership.task;
+    const { id, isPartition, acksLate } = this.take;
+    const error = new WorkerLostError(
+      `${where}: worker ${id.slice(0, id.lastIndexOf('.'))} died, froze or reached its shutdown deadline while it held ` +
+        'this request.',
+    );
+    // This worker's stack would only mislead.
+    error.stack = undefined;
+    // No handler sees a take that is being partitioned, so it is always safe to hand out again.
+    const options = { where, acksLate: acksLate || isPartition };
+    for (const envelope of this.#openEnvelopes(settled)) {
+      this.report(envelope, lost(options, envelope, error, envelope.index === alone));
+    }
+    return this.#close();
+  }
+
+  readonly report = (envelope: Envelope, outcome: Outcome): void => {
+    const settlement = this.open();
+    settlement.envelopes.push(envelope);
+    settlement.outcomes.push(outcome);
+    settlement.cost += costOf(envelope, outcome);
+    if (outcome.kind === 'release' && !this.take.isPartition) this.membership.ran.delete(envelope);
+  };
+
+  /** The settlement that is being filled. Opening one also has Redis say, shortly, whether the take is lost. */
+  open(): QueuedSettlement {
+    const last = this.#settlement;
+    if (last && !last.isSent && last.cost < CALL_COST) return last;
+    const { take, isRecovery } = this;
+    const number = (last?.number ?? 0) + NUMBER_GAP;
+    this.#settlement = this.membership.settler.open({
+      take,
+      number,
+      isRecovery,
+      alone: this.#alone,
+      onLost: this.#onLost,
+    });
+    return this.#settlement;
+  }
+
+  /** Stores the outcomes so far. It gives the error that stopped that, if one did, and never rejects. */
+  write(): Promise<unknown> {
+    this.membership.settler.write();
+    return this.#settlement?.written.promise ?? Promise.resolve();
+  }
+
+  async checkpoint(): Promise<void> {
+    const error = await this.write();
+    if (error) throw error;
+  }
+
+  /** @param isLate The call was counted with the take, and starts too long after it. */
+  async pace(count: number, signal: AbortSignal, isLate = false): Promise<void> {
+    const { store, rule } = this.membership;
+    for (;;) {
+      const args = { rule, count, replaces: isLate ? this.#start : undefined };
+      const { waitMs } = await store.run(pace, args, { deadline: FOREVER });
+      if (waitMs === 0) return;
+      await sleep(waitMs, undefined, { signal });
+    }
+  }
+
+  isolate(suspect: Envelope, work: () => Promise<void>, flushed?: Flushed): Promise<void> {
+    const { task, worker } = this.membership;
+    const blame = (isBlamed: boolean): Promise<unknown> => {
+      this.#alone = isBlamed ? suspect.index : undefined;
+      this.open().alone = this.#alone;
+      return this.write();
+    };
+    return worker.suspects.run(task.name, blame, () => {
+      if (flushed) worker.events.emit('batchIsolate', describeBatch(this, flushed, {}));
+      return work();
+    });
+  }
+
+  /** Its name in the log of the rate limit. */
+  get #start(): string {
+    return `${this.take.nowMs}:${this.take.id}`;
+  }
+
+  readonly #onLost = (): void => {
+    this.#isLost = true;
+    const { task, running } = this.membership;
+    const error = new WorkerLostError(`${task.where}: this worker lost its lease on the batch.`);
+    for (const { take, run } of running) if (take === this) run.abort(error);
+  };
+
+  #openEnvelopes(settled: ReadonlySet<number> | undefined): Envelope[] {
+    const envelopes = ([] as Envelope[]).concat(...this.take.batches.map((batch) => batch.envelopes));
+    return settled ? envelopes.filter(({ index }) => !settled.has(index)) : envelopes;
+  }
+
+  /** Ends the requests that must not run, and gives the rest. */
+  #screen(envelopes: readonly Envelope[]): Envelope[] {
+    const { task, rolledBack } = this.membership;
+    const wallMs = this.take.nowMs - this.take.clockOffsetMs;
+    const verdict = (envelope: Envelope): Outcome | undefined => {
+      // Only a worker without `acksLate` reports what it ran, and a batch ends under the options that it was taken
+      // with.
+      if (rolledBack?.mayHaveRun(envelope))
+        return lost({ where: task.where, acksLate: false }, envelope, rolledBack.error, false);
+      if (envelope.hasExpired(wallMs)) return expired();
+      // Redis hands over a request that is too large by itself. A retry is let off, as its history adds a few bytes.
+      if (envelopes.length > 1 || envelope.attempt.firstReadyAtMs !== undefined) return undefined;
+      const { line } = envelope;
+      if (line.length * 3 < task.flushBytes || Buffer.byteLength(line) <= task.flushBytes) return undefined;
+      return failure(new EncodeError(`${task.where}: the request is larger than flushBytes (${task.flushBytes}).`));
+    };
+    return envelopes.filter((envelope) => {
+      const outcome = verdict(envelope);
+      if (outcome) this.report(envelope, outcome);
+      return !outcome;
+    });
+  }
+
+  // It is sent once, since a copy would give back too much. One that is lost costs only part of a window.
+  #refund(taken: number, kept: number): void {
+    const args = { start: this.#start, count: taken - kept, isWhole: kept === 0 };
+    this.membership.store.run(refund, args, { once: true }).catch(() => {});
+  }
+
+  #releaseAll(envelopes: readonly Envelope[]): Promise<unknown> {
+    for (const envelope of envelopes) this.report(envelope, RELEASED);
+    return this.#close();
+  }
+
+  async #close(): Promise<unknown> {
+    this.open().closes = true;
+    const error = await this.write();
+    if (!this.isRecovery) this.membership.forget(this.take.id);
+    this.onClosed?.();
+    return error;
+  }
+}
+
+function costOf({ line, flags }: Envelope, outcome: Outcome): number {
+  if (outcome.kind === 'success') {
+    return (flags === '' ? 1 : 4) + (typeof outcome.encoded === 'string' ? outcome.encoded.length / 500 : 0);
+  }
+  return (outcome.kind === 'release' ? 3 : 9) + line.length / 500;
+}

@@ -1,0 +1,93 @@
+import type { Envelope } from '../batch/envelope.js';
+
+// A worker's side of at most once on a Redis that has gone back in time. store/lua/rollback.lua has Redis's side.
+
+const PAGE_BITS = 4_096;
+
+/** What a worker has run, as it reports that. */
+interface Ran {
+  /** Every request that was ready before this time had ended, on whichever worker. */
+  endedBeforeMs: number;
+  /** Of the others, these had been taken to run: a page's number, and a bit for each of its serials, in base64. */
+  pages: [page: number, bits: string][];
+  /** When the last of those became ready. */
+  upToMs: number;
+}
+
+/** One entry of a task's reports. */
+type Report =
+  { keptSerial: number; ran: Ran } | { resent: { firstSerial: number; lastSerial: number; sentAtMs: number } };
+
+/** The requests of one task that a worker has run. It takes a bit for each, until all older ones have ended. */
+export class RunLog {
+  upToMs = 0;
+  #endedBeforeMs = 0;
+  readonly #pages = new Map<number, { bits: Uint8Array; upToMs: number }>();
+
+  add(envelopes: readonly Envelope[]): void {
+    let pageNumber = -1;
+    let page = { bits: NO_BITS, upToMs: 0 };
+    for (const { serial, origin } of envelopes) {
+      if (pageOf(serial) !== pageNumber) {
+        pageNumber = pageOf(serial);
+        page = this.#pages.get(pageNumber) ?? { bits: new Uint8Array(PAGE_BITS / 8), upToMs: 0 };
+        this.#pages.set(pageNumber, page);
+      }
+      const bit = serial - pageNumber * PAGE_BITS;
+      page.bits[bit >> 3] = (page.bits[bit >> 3] ?? 0) | (1 << (bit & 7));
+      if (origin.readyAtMs <= page.upToMs) continue;
+      page.upToMs = origin.readyAtMs;
+      this.upToMs = Math.max(this.upToMs, page.upToMs);
+    }
+  }
+
+  /** For a request that is handed back, and so may run again. */
+  delete({ serial }: Envelope): void {
+    const bits = this.#pages.get(pageOf(serial))?.bits;
+    const bit = serial % PAGE_BITS;
+    if (bits) bits[bit >> 3] = (bits[bit >> 3] ?? 0) & ~(1 << (bit & 7));
+  }
+
+  /** Notes that every request which was ready before this time has ended. */
+  forgetBefore(endedBeforeMs: number): void {
+    this.#endedBeforeMs = Math.max(this.#endedBeforeMs, endedBeforeMs);
+    for (const [number, { upToMs }] of this.#pages) if (upToMs < endedBeforeMs) this.#pages.delete(number);
+  }
+
+  /** The report, and a time by which all that it is about was ready. */
+  encode(): { ran: string; ranUpToMs: number } {
+    const pages = Array.from(this.#pages, ([number, { bits }]): [number, string] => [
+      number,
+      Buffer.from(bits).toString('base64'),
+    ]);
+    const ran: Ran = { endedBeforeMs: this.#endedBeforeMs, pages, upToMs: this.upToMs };
+    return { ran: JSON.stringify(ran), ranUpToMs: Math.max(this.upToMs, this.#endedBeforeMs) };
+  }
+}
+
+/** Reads a task's reports, and gives the test of whether a request may have run before Redis went back. */
+export function readReports(texts: readonly string[]): (envelope: Envelope) => boolean {
+  const reports = texts.map((text): Report => JSON.parse(text));
+  const ranUpToMs = Math.max(0, ...reports.map((report) => ('ran' in report ? report.ran.upToMs : 0)));
+  const tests = reports.map((report): ((envelope: Envelope) => boolean) => {
+    if ('resent' in report) {
+      // The lost copy can have run only if some worker ran a request that was ready after it was sent.
+      const { firstSerial, lastSerial, sentAtMs } = report.resent;
+      return ({ serial }) => ranUpToMs >= sentAtMs && serial >= firstSerial && serial <= lastSerial;
+    }
+    const { keptSerial, ran } = report;
+    const pages = new Map(ran.pages.map(([number, bits]) => [number, Buffer.from(bits, 'base64')]));
+    return ({ serial, origin }) => {
+      const bit = serial % PAGE_BITS;
+      const wasRun = ((pages.get(pageOf(serial))?.[bit >> 3] ?? 0) & (1 << (bit & 7))) !== 0;
+      return serial <= keptSerial && (wasRun || origin.readyAtMs < ran.endedBeforeMs);
+    };
+  });
+  return (envelope) => tests.some((test) => test(envelope));
+}
+
+const NO_BITS: Uint8Array = new Uint8Array();
+
+function pageOf(serial: number): number {
+  return Math.floor(serial / PAGE_BITS);
+}

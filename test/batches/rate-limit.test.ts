@@ -1,0 +1,83 @@
+import { expect, onTestFinished, test } from 'vitest';
+import { range, recorder, sendAll, serve, useRedis } from '../support/harness.js';
+
+const redis = useRedis();
+
+/** The most that started in any one second. */
+function busiestSecond(batches, weigh = (batch) => batch.values.length) {
+  const inWindow = (from) => batches.filter(({ atMs }) => atMs >= from && atMs < from + 1000);
+  return Math.max(...batches.map(({ atMs }) => inWindow(atMs).reduce((sum, batch) => sum + weigh(batch), 0)));
+}
+
+test('four workers under 20 a minute start 20 in all', async () => {
+  const seen = recorder();
+  const task = await serve(redis, { flushEvery: 1, rateLimit: { requests: '20/m' } }, seen.handler, 4);
+  await sendAll(task, range(100));
+  await expect.poll(() => task.status()).toMatchObject({ rateLimited: true, running: 0 });
+  expect(seen.values()).toHaveLength(20);
+});
+
+test.each([10, 30, 60, 100])(
+  'with batches of %i, four workers fill each window and never exceed it',
+  async (flushEvery) => {
+    const seen = recorder();
+    const task = await serve(redis, { flushEvery, rateLimit: { requests: '100/s' } }, seen.handler, 4);
+    await sendAll(task, range(1000));
+    await expect.poll(() => seen.values().length).toBeGreaterThanOrEqual(300);
+    expect(busiestSecond(seen.batches)).toBe(100);
+    // Whole batches, and one short one for each window where they leave a gap.
+    expect(new Set(seen.sizes())).toEqual(new Set([flushEvery, 100 % flushEvery || flushEvery]));
+    expect(seen.sizes().filter((size) => size < flushEvery).length).toBeLessThanOrEqual(3);
+  },
+);
+
+test('there is no burst at the edge of a window', async () => {
+  const seen = recorder();
+  const task = await serve(redis, { flushEvery: 1, rateLimit: { requests: '10/s' } }, seen.handler, 2);
+  await task.delay('opens the window');
+  await (await sendAll(task, range(20), { countdown: 0.9 })).get();
+  expect(busiestSecond(seen.batches)).toBe(10);
+});
+
+test('limits on requests and on batches both hold, under keys too', async () => {
+  const seen = recorder();
+  const options = {
+    flushEvery: 5,
+    flushInterval: 0,
+    groupBy: ({ args }) => args[0] % 8,
+    rateLimit: { requests: '50/s', batches: '4/s' },
+  };
+  await (await sendAll(await serve(redis, options, seen.handler, 2), range(40))).get();
+  expect(busiestSecond(seen.batches, () => 1)).toBe(4);
+});
+
+test('splits count against the limit', async () => {
+  const seen = recorder(
+    (requests) => requests.some(({ args }) => args[0] === 0) && Promise.reject(new Error('bad row')),
+  );
+  const task = await serve(redis, { flushEvery: 4, splitOnError: true, rateLimit: { batches: '3/s' } }, seen.handler);
+  await (await sendAll(task, range(12))).settled();
+  expect(seen.batches).toHaveLength(7);
+  expect(busiestSecond(seen.batches, () => 1)).toBe(3);
+});
+
+test('requests that expired or were revoked spend none of the limit', async () => {
+  const seen = recorder();
+  const task = await serve(redis, { flushEvery: 2, rateLimit: { requests: '4/h', batches: '3/h' } }, seen.handler);
+  await task.pause();
+  await sendAll(task, range(21), { expires: 0 });
+  await sendAll(task, range(11, 100));
+  await task.resume();
+  await expect.poll(() => seen.values()).toEqual([100, 101, 102]);
+  expect(await task.stats()).toMatchObject({ waiting: 8 });
+});
+
+test('a batch that starts late is counted once, from when it starts', async () => {
+  const task = await serve(redis, { flushEvery: 1, trackStarted: true, rateLimit: { requests: '1/h' } }, () => {});
+  // Every turn of the event loop now takes longer than the margin.
+  const stall = setInterval(() => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 60), 1);
+  onTestFinished(() => clearInterval(stall));
+  const { results } = await sendAll(task, range(2));
+  await results[0].get({ timeout: 20 });
+  expect(await task.status()).toMatchObject({ rateLimited: true, waiting: 1 });
+});

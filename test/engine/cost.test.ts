@@ -1,0 +1,162 @@
+import { once } from 'node:events';
+import { connect } from 'node:net';
+import { createInterface } from 'node:readline';
+import { describe, expect, test } from 'vitest';
+import { gate, makeApp, range, sendAll, startWorker, useRedis } from '../support/harness.js';
+import { EMPTY } from '../worker-faults/stage.js';
+import { BUFFERS, decline, HELD, startTask } from './support.js';
+
+const redis = useRedis();
+
+// Heartbeats would be counted as work, and a long lease makes them rare.
+const QUIET = { lease: 600 };
+
+/** Counts the commands that scripts call during `action`, and the bytes of their arguments, as MONITOR shows them. */
+async function workOf(action) {
+  const socket = connect(redis.server.port, '127.0.0.1');
+  const lines = createInterface(socket);
+  socket.write('MONITOR\r\n');
+  await once(lines, 'line');
+  const work = { commands: 0, bytes: 0 };
+  const ended = gate();
+  lines.on('line', (line) => {
+    if (line.endsWith('"end of the count"')) ended.open();
+    if (!/^\S+ \[\d+ lua\]/.test(line)) return;
+    work.commands++;
+    work.bytes += line.length;
+  });
+  try {
+    await action();
+    await redis.client.echo('end of the count');
+    await ended.opened;
+    return { ...work };
+  } finally {
+    socket.destroy();
+  }
+}
+
+/** The fewest commands of three tries, which leaves out what a worker happened to do meanwhile. */
+async function commandsOf(action) {
+  const counts = [];
+  for (const attempt of range(3)) counts.push((await workOf(() => action(attempt))).commands);
+  return Math.min(...counts);
+}
+
+/** What a search by halves may add at ten times the size. */
+const SLACK_COMMANDS = 10;
+
+/** With this, 1,500 requests are below a `flushBytes` of 2 MB, and 15,000 above it. */
+const PADDING = 'x'.repeat(120);
+
+test.each(BUFFERS)('handing back a batch ten times as large writes about ten times as much, %s', async (_, buffer) => {
+  const app = makeApp(redis);
+  const stages = [1_000, 10_000].map((size) => {
+    const [started, busy] = [gate(), gate()];
+    const task = app.batches(`task${size}`, { flushEvery: size, ...buffer }, async (requests) => {
+      started.open();
+      await busy.opened;
+      for (const request of requests) request.release();
+    });
+    return { size, task, started, busy };
+  });
+  const worker = await startWorker(app, QUIET);
+  const bytes = [];
+  for (const { size, task, started, busy } of stages) {
+    await sendAll(task, range(size));
+    await started.opened;
+    await task.pause();
+    const work = await workOf(() => {
+      busy.open();
+      return once(worker, 'batchEnd');
+    });
+    bytes.push(work.bytes);
+    expect(await task.stats()).toMatchObject({ ...EMPTY, waiting: size });
+  }
+  expect(bytes[1] / bytes[0]).toBeLessThan(15);
+});
+
+describe('a call on one request, or on none, does no more with ten times the backlog', () => {
+  const CALLS = {
+    delay: ({ task }) => task.delay(0),
+    'delay with an id': ({ task }, attempt) => task.applyAsync([0], { id: `new-${attempt}` }),
+    'delay with a countdown': ({ task }) => task.applyAsync([0], { countdown: 600 }),
+    stats: ({ task }) => task.stats(),
+    status: ({ task }) => task.status(),
+    peek: ({ middle }, attempt) => middle[attempt].peek(),
+    'peek at an unknown id': ({ task }) => task.result('unknown').peek(),
+    revoke: ({ middle }, attempt) => middle[attempt].revoke(),
+    'revoke an unknown id': ({ task }, attempt) => task.result(`unknown-${attempt}`).revoke(),
+    'list a dead letter': ({ task }) => task.deadLetters.list({ limit: 1 }),
+    'replay a dead letter': ({ task, middle }, attempt) => task.deadLetters.retry([middle[attempt + 3].id]),
+    'pause and resume': ({ task }) => task.pause().then(() => task.resume()),
+    flush: ({ task }) => task.flush(),
+  };
+
+  test.each([
+    ['waiting', {}, () => ({})],
+    ['waiting with their own ids', {}, (n) => ({ id: `row-${n}` })],
+    ['delayed until tomorrow', { flushBytes: 2_000_000 }, () => ({ countdown: 86_400 })],
+    ['delayed, each to a time of its own', { flushBytes: 2_000_000 }, (n) => ({ countdown: 86_400 + n })],
+    ['under one key', { groupBy: () => 'key' }, () => ({})],
+    ['under many keys', { groupBy: ({ args }) => Math.floor(args[0] / 10) }, () => ({})],
+    ['dead letters', { flushEvery: 500 }, () => ({})],
+  ])('of requests that are %s', async (shape, options, optionsOf) => {
+    const app = makeApp(redis);
+    const sizes = [1_500, 15_000];
+    const tasks = sizes.map((size) => app.batches(`task${size}`, { ...HELD, ...options }, decline));
+    const worker = await startWorker(app, QUIET);
+    const backlogs = [];
+    for (const [index, task] of tasks.entries()) {
+      const size = sizes[index];
+      const group = await task.delayMany(range(size), (n) => ({ args: [n, PADDING], ...optionsOf(n) }));
+      const keys = new Set(range(size).flatMap((n) => options.groupBy?.({ args: [n] }) ?? [])).size;
+      await expect.poll(() => task.status()).toMatchObject({ keys, dead: shape === 'dead letters' ? size : 0 });
+      backlogs.push({ task, middle: group.results.slice(size / 2) });
+    }
+    await worker.stop();
+
+    const grown = [];
+    for (const [name, call] of Object.entries(CALLS)) {
+      const small = await commandsOf((attempt) => call(backlogs[0], attempt));
+      const large = await commandsOf((attempt) => call(backlogs[1], attempt));
+      if (large > small + SLACK_COMMANDS) grown.push(`${name}: ${small} commands, then ${large}`);
+    }
+    expect(grown).toEqual([]);
+  });
+});
+
+test.each(BUFFERS)('running one request does no more with ten times as many delayed, %s', async (_, buffer) => {
+  const options = { flushEvery: Infinity, flushInterval: 0.1, flushBytes: 2_000_000, ...buffer };
+  const { task } = await startTask(redis, options, undefined, QUIET);
+  const counts = [];
+  for (const more of [1_500, 13_500]) {
+    await sendAll(task, Array(more).fill(PADDING), { countdown: 86_400 });
+    counts.push(await commandsOf(async () => (await task.delay(0)).get()));
+  }
+  expect(counts[1]).toBeLessThan(1.3 * counts[0]);
+});
+
+test.each(BUFFERS)('revoke() and peek() do no more while many batches run, %s', async (_, buffer) => {
+  const options = { flushEvery: 10, flushInterval: 3_600, ...buffer };
+  const busy = gate();
+  const { task, batches } = await startTask(redis, options, () => busy.opened, { ...QUIET, concurrency: 30 });
+  async function measure() {
+    const { results } = await sendAll(task, range(3));
+    return {
+      peek: await commandsOf((attempt) => results[attempt].peek()),
+      revoke: await commandsOf((attempt) => results[attempt].revoke()),
+      unknown: await commandsOf(() => task.result('unknown').revoke()),
+    };
+  }
+  const idle = await measure();
+  // One at a time, so that each batch is a take of its own.
+  for (const count of range(30, 1)) {
+    await sendAll(task, range(10));
+    await expect.poll(() => batches).toHaveLength(count);
+  }
+  const loaded = await measure();
+  busy.open();
+  for (const [name, commands] of Object.entries(loaded)) {
+    expect(commands, name).toBeLessThanOrEqual(idle[name] + SLACK_COMMANDS);
+  }
+});

@@ -1,0 +1,400 @@
+import { describe, expect, test } from 'vitest';
+import { gate, makeApp, range, recorder, sendAll, startWorker } from '../support/harness.js';
+import { ownSentinel } from '../support/sentinel.js';
+import { ownProxy, ownRedis } from '../support/servers.js';
+import { caller, EMPTY, echo, outcomes } from '../worker-faults/stage.js';
+import { BUFFERS, decline, drain, ONE_KEY, sorted, startTask, untilEmpty } from './support.js';
+
+// Of 23 requests, these options run 20, and leave 3 until they are flushed.
+const BY_FIVES = { flushEvery: 5, flushInterval: 3_600 };
+
+/** Kills Redis and starts it again, which takes it back to its last snapshot. */
+async function crash(redis) {
+  await redis.kill();
+  await redis.start();
+}
+
+const lossLines = ({ app }) => app.logged.filter((line) => line.includes('Redis lost writes'));
+
+/** Takes a snapshot in which the task is paused with 23 requests, and then lets 20 of them run. */
+async function runPastSnapshot(task, snapshot, optionsOf = () => ({})) {
+  await task.pause();
+  await task.delayMany(range(23), (value) => ({ args: [value], ...optionsOf(value) }));
+  await snapshot();
+  await task.resume();
+  await expect.poll(() => task.stats()).toMatchObject({ ...EMPTY, waiting: 3 });
+}
+
+async function runTheRest(task) {
+  await task.resume();
+  await drain(task);
+}
+
+/** Checks that the dead letters are those of these values, and that each says that it may have run. */
+async function expectLost(task, values) {
+  const { items } = await task.deadLetters.list();
+  expect(sorted(items.map(({ args }) => args[0]))).toEqual(values);
+  expect(items).toMatchObject(values.map(() => ({ mayHaveRun: true, error: { name: 'WorkerLostError' } })));
+}
+
+describe('after Redis restarts from a snapshot', () => {
+  test.each([
+    ['requests without keys', {}, () => ({})],
+    ['requests under a key', ONE_KEY, () => ({})],
+    ['delayed requests', {}, () => ({ countdown: 0.05 })],
+    ['delayed requests under a key', ONE_KEY, () => ({ countdown: 0.05 })],
+    ['requests with their own ids', {}, (value) => ({ id: `row-${value}` })],
+    ['requests with ignoreResult', { ignoreResult: true }, () => ({})],
+  ])('%s that had run become dead letters, the rest run, and one error says so', async (_, options, optionsOf) => {
+    const redis = await ownRedis();
+    const errors = [];
+    const logger = { warn() {}, error: (line) => errors.push(line) };
+    const { task, values } = await startTask(redis, { ...BY_FIVES, ...options }, echo, { app: { logger } });
+    await runPastSnapshot(task, () => redis.client.save(), optionsOf);
+    await crash(redis);
+    await runTheRest(task);
+    expect(sorted(values())).toEqual(range(23));
+    await expectLost(task, range(20));
+    expect(errors.filter((line) => line.includes('Redis lost writes'))).toHaveLength(1);
+  });
+
+  test('requests that were already filed under several keys do not run twice', async () => {
+    const redis = await ownRedis();
+    const { task, values } = await startTask(redis, { ...BY_FIVES, groupBy: ({ args }) => args[0] % 3 });
+    await sendAll(task, range(12));
+    await expect.poll(() => task.status()).toMatchObject({ keys: 3 });
+    await redis.client.save();
+    // This fills the second key only, so the workers have not taken the requests in the order of their sending.
+    await (await task.delay(13)).get();
+    await crash(redis);
+    await drain(task);
+    expect(sorted(values())).toEqual([...range(12), 13]);
+    await expectLost(task, [1, 4, 7, 10]);
+  });
+
+  test('a plain task does not run twice, though the snapshot is older than its worker', async () => {
+    const redis = await ownRedis();
+    const app = makeApp(redis);
+    const ran = [];
+    const task = app.task('task', {}, (value) => void ran.push(value));
+    const group = await sendAll(task, range(10));
+    await redis.client.save();
+    await startWorker(app, { lease: 2 });
+    await group.get();
+    await crash(redis);
+    await untilEmpty(task);
+    expect(sorted(ran)).toEqual(range(10));
+    await expectLost(task, range(10));
+  });
+
+  describe.each(BUFFERS)('%s', (_, buffer) => {
+    test.each([
+      ['the first attempt', 0],
+      ['the retry', 1],
+    ])('no attempt runs twice when the snapshot holds %s', async (_, savedAttempt) => {
+      const redis = await ownRedis();
+      const attempts = [];
+      const { task } = await startTask(redis, { flushEvery: 1, ...buffer }, async ([request]) => {
+        attempts.push(request.retries);
+        if (attempts.length <= 2) await task.pause();
+        if (request.retries === 0) request.retry({ countdown: 0.01 });
+      });
+      await task.pause();
+      await task.delay(1);
+      for (const attempt of [0, 1]) {
+        if (attempt === savedAttempt) await redis.client.save();
+        await task.resume();
+        await expect.poll(() => task.stats()).toMatchObject({ paused: true, running: 0 });
+      }
+      await crash(redis);
+      await runTheRest(task);
+      expect(attempts).toEqual([0, 1]);
+      await expectLost(task, [1]);
+    });
+
+    test('requests that are sent afterwards are not mistaken for lost ones that had run', async () => {
+      const redis = await ownRedis();
+      const staged = await startTask(redis, { ...BY_FIVES, ...buffer }, echo);
+      await (await sendAll(staged.task, range(5))).get();
+      await redis.client.save();
+      await (await sendAll(staged.task, range(10, 5))).get();
+      await crash(redis);
+      const group = await sendAll(caller(redis), range(10, 15));
+      expect(await group.get({ timeout: 20 })).toEqual(range(10, 15));
+      expect(sorted(staged.values())).toEqual(range(25));
+      expect(await staged.task.stats()).toMatchObject(EMPTY);
+      expect(lossLines(staged)).toHaveLength(1);
+    });
+
+    test.each([
+      ['before', true],
+      ['after', false],
+    ])('a running batch that was taken %s the snapshot runs once, and its outcomes count', async (_, isInSnapshot) => {
+      const redis = await ownRedis();
+      const task = caller(redis);
+      const group = await sendAll(task, range(5));
+      await redis.client.save();
+      const busy = gate();
+      const { values } = await startTask(redis, { ...BY_FIVES, ...buffer }, async (requests) => {
+        if (requests[0].args[0] === 0) await busy.opened;
+        echo(requests);
+      });
+      await expect.poll(values).toEqual(range(5));
+      if (isInSnapshot) await redis.client.save();
+      await crash(redis);
+      await (await sendAll(task, range(5, 5))).get({ timeout: 20 });
+      busy.open();
+      await expect.poll(() => outcomes(group)).toEqual(range(5));
+      expect(sorted(values())).toEqual(range(10));
+      await expect.poll(() => task.stats()).toMatchObject(EMPTY);
+    });
+  });
+
+  test('a batch that the snapshot shows as running, and that has ended since, does not run again', async () => {
+    const redis = await ownRedis();
+    const { task, values } = await startTask(redis, BY_FIVES, () => redis.client.save());
+    await (await sendAll(task, range(5))).get();
+    await crash(redis);
+    await untilEmpty(task);
+    expect(values()).toEqual(range(5));
+    await expectLost(task, range(5));
+  });
+
+  test('a replayed request does not run twice, and a replay skips its new letter', async () => {
+    const redis = await ownRedis();
+    let handler = decline;
+    const { task, values } = await startTask(redis, { flushEvery: 1 }, (requests) => handler(requests));
+    await (await sendAll(task, [1])).settled();
+    handler = echo;
+    await task.pause();
+    await task.deadLetters.retry('all');
+    await redis.client.save();
+    await runTheRest(task);
+    await crash(redis);
+    await runTheRest(task);
+    expect(values()).toEqual([1, 1]);
+    expect(await task.deadLetters.retry('all')).toEqual({ retried: 0, skipped: 1 });
+  });
+
+  test('nothing runs twice on three workers, and each that had run a batch says so once', async () => {
+    const redis = await ownRedis();
+    const allBusy = gate();
+    let started = 0;
+    const handler = () => (++started >= 3 ? allBusy.open() : allBusy.opened);
+    const workers = await Promise.all(range(3).map(() => startTask(redis, BY_FIVES, handler, { concurrency: 1 })));
+    const task = caller(redis);
+    await runPastSnapshot(task, () => redis.client.save());
+    await crash(redis);
+    await runTheRest(task);
+    expect(sorted(workers.flatMap(({ values }) => values()))).toEqual(range(23));
+    await expectLost(task, range(20));
+    await expect.poll(() => workers.map((worker) => lossLines(worker).length)).toEqual([1, 1, 1]);
+  });
+
+  test.each(BUFFERS)('a new worker that arrives first waits to hear what the old one ran, %s', async (_, buffer) => {
+    const redis = await ownRedis();
+    const [oldRoute, newRoute] = [await ownProxy(redis), await ownProxy(redis)];
+    const old = await startTask(oldRoute, { ...BY_FIVES, ...buffer }, echo, { lease: 8 });
+    const task = caller(redis);
+    await runPastSnapshot(task, () => redis.client.save());
+    // An outcome whose reply is still on its way would be stored again.
+    await old.task.stats();
+    oldRoute.refuse();
+    await crash(redis);
+    await task.resume();
+    const firstTake = newRoute.next('take');
+    const fresh = await startTask(newRoute, { ...BY_FIVES, ...buffer }, echo, { lease: 8 });
+    await firstTake;
+    oldRoute.restore();
+    await drain(task);
+    expect(sorted([...old.values(), ...fresh.values()])).toEqual(range(23));
+    await expectLost(task, range(20));
+    expect(lossLines(fresh)).toEqual([]);
+  });
+
+  test('a second restart from the same snapshot runs nothing twice either', async () => {
+    const redis = await ownRedis();
+    const staged = await startTask(redis, BY_FIVES);
+    await runPastSnapshot(staged.task, () => redis.client.save());
+    for (const _ of range(2)) {
+      await crash(redis);
+      await runTheRest(staged.task);
+    }
+    expect(sorted(staged.values())).toEqual(range(23));
+    await expectLost(staged.task, range(23));
+    expect(lossLines(staged)).toHaveLength(2);
+  });
+
+  test('a schedule goes on, and repeats no tick', async () => {
+    const redis = await ownRedis();
+    const app = makeApp(redis);
+    const ticks = [];
+    app.batches('task', { flushEvery: 1 }, ([{ headers }]) => void ticks.push(headers.scheduledAt.getTime()));
+    app.schedule('often', { task: 'task', every: 0.1 });
+    await startWorker(app, { lease: 2 });
+    const untilMoreTicks = () => {
+      const sinceMs = Date.now();
+      return expect.poll(() => ticks.filter((atMs) => atMs > sinceMs).length).toBeGreaterThanOrEqual(3);
+    };
+    await untilMoreTicks();
+    await redis.client.save();
+    await untilMoreTicks();
+    await crash(redis);
+    await untilMoreTicks();
+    expect(ticks).toEqual([...new Set(ticks)]);
+  });
+
+  test('a task with acksLate runs its requests again, and has no dead letter', async () => {
+    const redis = await ownRedis();
+    const staged = await startTask(redis, { ...BY_FIVES, acksLate: true });
+    await runPastSnapshot(staged.task, () => redis.client.save());
+    await crash(redis);
+    await runTheRest(staged.task);
+    expect(sorted(staged.values())).toEqual(sorted([...range(20), ...range(23)]));
+    expect(await staged.task.stats()).toMatchObject(EMPTY);
+    expect(lossLines(staged)).toHaveLength(1);
+  });
+
+  test('a worker logs one line for each task that lost writes, and none for the others', async () => {
+    const redis = await ownRedis();
+    const app = makeApp(redis);
+    const tasks = ['mail', 'bill', 'idle'].map((name) => app.batches(name, BY_FIVES, echo));
+    await startWorker(app, { lease: 2 });
+    for (const task of tasks) await task.delay(1);
+    await drain(tasks[2]);
+    await redis.client.save();
+    for (const task of tasks.slice(0, 2)) await drain(task);
+    await crash(redis);
+    for (const task of tasks) await task.delay(2);
+    for (const task of tasks) await drain(task);
+    const named = lossLines({ app }).map((line) => /"(mail|bill|idle)"/.exec(line)?.[1]);
+    expect(named.sort()).toEqual(['bill', 'mail']);
+  });
+});
+
+test('after a failover to a replica that lags, nothing runs twice', async () => {
+  const { broker, master, masterPort } = await ownSentinel(1);
+  const staged = await startTask(master, BY_FIVES, echo, { app: { broker, sendTimeout: 40 } });
+  await runPastSnapshot(staged.task, async () => {
+    // WAIT covers all that came before this connection's own last write.
+    await master.client.set('mark', '');
+    await master.client.wait(1, 0);
+    await master.client.acl('SETUSER', 'default', '-psync', '-sync');
+    await master.client.client('KILL', 'TYPE', 'replica');
+  });
+  await master.kill();
+  await expect.poll(masterPort).not.toBe(master.port);
+  await runTheRest(staged.task);
+  expect(sorted(staged.values())).toEqual(range(23));
+  await expectLost(staged.task, range(20));
+  expect(lossLines(staged)).toHaveLength(1);
+});
+
+test.each([
+  ['its append-only file', ['--appendonly', 'yes', '--appendfsync', 'always'], () => {}],
+  ['a snapshot of its last moment', [], (redis) => redis.client.save()],
+])('a restart from %s loses nothing, and makes no dead letter and no line about lost writes', async (_, args, save) => {
+  const redis = await ownRedis(args);
+  const app = makeApp(redis);
+  const busy = gate();
+  const stages = BUFFERS.map(([, buffer], index) => {
+    const seen = recorder(([first]) => first.args[0] === 15 && busy.opened);
+    return { seen, task: app.batches(`task${index}`, { ...BY_FIVES, ...buffer }, seen.handler) };
+  });
+  await startWorker(app, { lease: 2 });
+  for (const { task, seen } of stages) {
+    await sendAll(task, range(23));
+    await expect.poll(seen.values).toHaveLength(20);
+    await expect.poll(() => task.stats()).toMatchObject({ waiting: 3, running: 5 });
+  }
+  await save(redis);
+  await crash(redis);
+  busy.open();
+  for (const { task, seen } of stages) {
+    await drain(task);
+    expect(sorted(seen.values())).toEqual(range(23));
+    expect(await task.stats()).toMatchObject(EMPTY);
+  }
+  expect(lossLines({ app })).toEqual([]);
+});
+
+describe('what a worker ran before Redis went back does not run again', () => {
+  async function runAndCrash(redis, options = {}) {
+    const route = await ownProxy(redis);
+    const old = await startTask(route, BY_FIVES, echo, options);
+    await runPastSnapshot(old.task, () => redis.client.save());
+    route.refuse();
+    await crash(redis);
+    return { old, route };
+  }
+
+  test('when that worker is stopping as Redis comes back', async () => {
+    const redis = await ownRedis();
+    const { old, route } = await runAndCrash(redis);
+    const stopped = old.worker.stop();
+    await expect.poll(() => old.worker.isHealthy).toBe(false);
+    route.restore();
+    await stopped;
+    const fresh = await startTask(redis, BY_FIVES, echo);
+    await runTheRest(fresh.task);
+    expect(sorted(fresh.values())).toEqual(range(3, 20));
+    expect(lossLines(old)).toHaveLength(1);
+  });
+
+  test('when the next worker has acksLate', async () => {
+    const redis = await ownRedis();
+    const { old, route } = await runAndCrash(redis);
+    route.restore();
+    await expect.poll(() => lossLines(old)).toHaveLength(1);
+    await old.worker.stop();
+    const fresh = await startTask(redis, { ...BY_FIVES, acksLate: true }, echo);
+    await runTheRest(fresh.task);
+    expect(sorted(fresh.values())).toEqual(range(3, 20));
+    await expectLost(fresh.task, range(20));
+  });
+});
+
+describe('a batch that runs while Redis goes back', () => {
+  test.each([
+    ['a retry', (request) => request.retry({ countdown: 0 })],
+    ['a replay', (request) => request.reject(new Error('no'))],
+  ])('has its outcome stored, though Redis has forgotten that it is %s', async (kind, fail) => {
+    const redis = await ownRedis();
+    const held = gate();
+    const staged = await startTask(redis, { flushEvery: 1 }, ([request]) =>
+      staged.batches.length === 1 ? fail(request) : held.opened.then(() => request.resolve('done')),
+    );
+    const { task } = staged;
+    await task.pause();
+    const result = await task.delay(1);
+    if (kind === 'a retry') await redis.client.save();
+    await task.resume();
+    if (kind === 'a replay') {
+      await expect(result.get()).rejects.toThrow('no');
+      await redis.client.save();
+      await task.deadLetters.retry('all');
+    }
+    await expect.poll(staged.sizes).toEqual([1, 1]);
+    await crash(redis);
+    held.open();
+    await expect.poll(() => result.peek()).toEqual({ state: 'SUCCESS', value: 'done' });
+    expect(await task.stats()).toMatchObject(EMPTY);
+  });
+
+  test('keeps its exclusive lock, and holds up no other key', async () => {
+    const redis = await ownRedis();
+    const held = gate();
+    const options = { flushEvery: 1, exclusive: true, groupBy: ({ args }) => args[0][0] };
+    const { task, values } = await startTask(redis, options, ([{ args }]) => args[0] === 'a1' && held.opened);
+    await redis.client.save();
+    await task.delay('a1');
+    await expect.poll(values).toEqual(['a1']);
+    await crash(redis);
+    const { results } = await sendAll(task, ['a2', 'b1']);
+    await results[1].get();
+    expect(values()).toEqual(['a1', 'b1']);
+    held.open();
+    await results[0].get();
+    await untilEmpty(task);
+  });
+});

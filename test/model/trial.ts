@@ -1,0 +1,158 @@
+// One seed: it makes each step on the real task and on the model, and waits until the two agree.
+import { setTimeout as sleep } from 'node:timers/promises';
+import { isDeepStrictEqual } from 'node:util';
+import type { TaskStats } from 'sheaf';
+import { Random } from '../chaos/random.js';
+import { Model } from './model.js';
+import { checkNothingIsDue, Difference, follow, type Sighting } from './rules.js';
+import { drainingStep, drawStep, type Step, show } from './steps.js';
+import type { Subject } from './subject.js';
+
+/** A seed on which the engine and the model disagreed. */
+export interface Failure {
+  seed: number;
+  steps: string[];
+  difference: string;
+}
+
+// A busy machine makes few looks in much time, so a trial gives up only after both.
+const LEAST_LOOKS = 15;
+const CALL_TIMEOUT_MS = 30_000;
+const MOST_RACING_SIGHTINGS = 6;
+
+export class Trial {
+  failure: Failure | undefined;
+  /** How many steps were made, and how many batches were checked. */
+  readonly counts = { steps: 0, batches: 0 };
+  #model = new Model();
+  readonly #log: string[] = [];
+  #isDraining = false;
+
+  /** @param hasFreeSlot Says whether a worker could start a batch now. Other seeds use its slots too. */
+  constructor(
+    readonly seed: number,
+    readonly subject: Subject,
+    private readonly patienceMs: number,
+    private readonly hasFreeSlot: (worker: number) => boolean,
+  ) {}
+
+  /** Makes the random steps from one number up to another. */
+  async play(from: number, to: number): Promise<void> {
+    for (let number = from; number < to && !this.failure; number++) {
+      const random = new Random(`${this.seed}/step ${number}`);
+      await this.make(drawStep({ random, model: this.#model, subject: this.subject, serial: 10 * (number + 1) }));
+    }
+  }
+
+  /** Lets every batch succeed and moves the clock on, until no request is left. */
+  async drain(): Promise<void> {
+    this.#isDraining = true;
+    while (!this.failure) {
+      const step = drainingStep(this.#model, this.subject);
+      if (!step) return;
+      await this.make(step);
+    }
+  }
+
+  /** Makes a step, unless the seed has failed. It never rejects. */
+  async make(step: Step): Promise<void> {
+    if (this.failure) return;
+    const { sightings } = this.subject;
+    const earlier = sightings.splice(0);
+    this.#log.push(...earlier.map(describe), step.text);
+    this.counts.steps++;
+    try {
+      const answer = await withTimeout(step.real());
+      if (answer !== undefined) this.#log.push(`    gave ${show(answer)}`);
+      const later = await withTimeout(this.#agree(step, answer, earlier), this.patienceMs);
+      this.#log.push(...later.map(describe));
+      this.counts.batches += [...earlier, ...later].filter(({ kind }) => kind === 'batch').length;
+      same('the audit', await this.subject.audit(), [[]]);
+    } catch (error) {
+      this.fail(error instanceof Difference ? error.message : String((error as Error).stack));
+    }
+  }
+
+  fail(difference: string): void {
+    this.failure ??= { seed: this.seed, steps: [...this.#log, ...this.subject.sightings.map(describe)], difference };
+    this.subject.abandon();
+  }
+
+  /** Looks at the engine until the model explains all that it shows. Gives what workers did meanwhile. */
+  async #agree(step: Step, answer: unknown, earlier: Sighting[]): Promise<Sighting[]> {
+    const deadlineMs = performance.now() + this.patienceMs;
+    for (let look = 0; ; look++) {
+      const stats = await this.subject.task.stats();
+      const seen = [...this.subject.sightings];
+      let difference: Difference | undefined;
+      // Workers act at any moment, so a batch that started after the step may have been taken before it. Each bit of
+      // `guess` says so of one sighting. That is rare, so the first looks try few guesses.
+      for (let guess = 0; guess < 2 ** Math.min(look >> 1, seen.length, MOST_RACING_SIGHTINGS); guess++) {
+        const before = seen.slice(0, MOST_RACING_SIGHTINGS).filter((_, index) => guess & (1 << index));
+        const after = seen.filter((sighting) => !before.includes(sighting));
+        const model = this.#model.clone();
+        try {
+          follow(model, [...earlier, ...before]);
+          const expected = step.model(model);
+          if (expected !== undefined) same('the answer', answer, [expected]);
+          follow(model, after);
+          await this.#compare(model, stats);
+          this.#model = model;
+          return this.subject.sightings.splice(0, seen.length);
+        } catch (error) {
+          if (!(error instanceof Difference)) throw error;
+          difference ??= error;
+        }
+      }
+      if (look >= LEAST_LOOKS && performance.now() > deadlineMs) throw difference;
+      await sleep(Math.min(2 ** look, 100));
+    }
+  }
+
+  async #compare(model: Model, { oldestWaiting, ...stats }: TaskStats): Promise<void> {
+    const { subject } = this;
+    const [waiting, delayed, running] = (['waiting', 'delayed', 'running'] as const).map(
+      (s) => model.inStage(s).length,
+    );
+    same('stats()', { ...stats, hasOldest: oldestWaiting !== null }, [
+      { waiting, delayed, running, dead: model.letters.length, paused: model.isPaused, hasOldest: waiting !== 0 },
+    ]);
+
+    // While all seeds drain, a slot is sure to come free for one that holds none.
+    const isSlotSure = this.#isDraining && model.batches.length === 0;
+    if ([...model.workers].some(([worker, { isLive }]) => isLive && (isSlotSure || this.hasFreeSlot(worker)))) {
+      checkNothingIsDue(model);
+    }
+
+    const ids = [...subject.ids.keys()];
+    const [letters, peeks] = await Promise.all([subject.letters(), Promise.all(ids.map((id) => subject.peek(id)))]);
+    const blank = { state: undefined, stage: undefined, dueDay: undefined, value: undefined, error: undefined };
+    for (const [index, id] of ids.entries()) {
+      const allowed = model.peeks(id).map((peek) => ({ ...blank, ...peek }));
+      same(`peek() of ${id}`, peeks[index], allowed);
+    }
+    const expected = model.letters.map(({ request: { serial, id, retries }, hasSuffix, ...rest }) => {
+      return { serial, id: subject.ids.get(id) + (hasSuffix ? '#' : ''), retries, ...rest };
+    });
+    same('the dead letters', letters, [expected.sort((one, other) => one.serial - other.serial)]);
+  }
+}
+
+function same(what: string, got: unknown, allowed: unknown[]): void {
+  if (allowed.some((value) => isDeepStrictEqual(got, value))) return;
+  throw new Difference(`${what}\n  engine: ${show(got)}\n  model:  ${allowed.map(show).join(' or ')}`);
+}
+
+function describe(sighting: Sighting): string {
+  if (sighting.kind === 'expired') return `    a worker drops ${sighting.serial}`;
+  const { worker, serials, key } = sighting.batch;
+  return `    worker ${worker} takes [${serials}]${key === undefined ? '' : ` of key ${key}`}`;
+}
+
+async function withTimeout<Value>(call: Promise<Value>, extraMs = 0): Promise<Value> {
+  let timer: NodeJS.Timeout | undefined;
+  const timeout = new Promise<never>((_, reject) => {
+    timer = setTimeout(() => reject(new Difference('a call did not return')), CALL_TIMEOUT_MS + extraMs);
+  });
+  return Promise.race([call, timeout]).finally(() => clearTimeout(timer));
+}
