@@ -16,6 +16,8 @@ const ROWS = [
   { zip: '00124', name: 'Al', note: 'two\nlines' },
 ];
 const separatedBy = (delimiter) => CLEAN.replace(/,(?!5)/g, delimiter);
+const paddedWith = (space) =>
+  'zip,name,note\n_00123_,_"Zoë"_,_"1,5 €; ""hi"""_\n00124_,_Al,"two\nlines"_\n'.replaceAll('_', space);
 
 describe('gives the same requests as a clean file', () => {
   test.each([
@@ -26,6 +28,11 @@ describe('gives the same requests as a clean file', () => {
     ["Excel's sep= line", `sep=|\n${separatedBy('|')}`],
     ['tabs', separatedBy('\t'), [], 'ROWS.TSV'],
     ['spaces after commas', separatedBy(', ')],
+    ['spaces on both sides of commas', separatedBy(' , ')],
+    ['padded cells under a plain header', paddedWith(' ')],
+    ['cells padded with no-break spaces', paddedWith('\u00a0')],
+    ['cells padded with tabs and wide spaces', paddedWith('\t\u3000')],
+    ['padding, and a delimiter that is not ASCII', paddedWith('\u00a0').replace(/,(?!5)/g, '¦'), ['--delimiter', '¦']],
     [
       'empty rows and an empty column',
       '\n,,,\nzip,name,note,\n00123,Zoë,"1,5 €; ""hi""",\n,,,\n\n00124,Al,"two\nlines",\n ,,,\n',
@@ -58,6 +65,9 @@ test.each([
     ],
   ],
   ['a quote inside a cell', 'name\tsize\ndisk\t5" wide\n', [{ name: 'disk', size: '5" wide' }]],
+  ['a cell that starts with a quoted word', 'name,city\n"Big" Al ,Oslo\n', [{ name: '"Big" Al', city: 'Oslo' }]],
+  ['spaces inside quotes', 'a,b,c,d\n"x ",x , " x "\u00a0,"" \n', [{ a: 'x ', b: 'x', c: ' x ', d: '' }]],
+  ['quotes inside quotes', 'a,b\n"""x"" ","""x""" \n', [{ a: '"x" ', b: '"x"' }]],
   ['a header alone', 'name,size\n', []],
   ['a column named __proto__', '__proto__,b\nx,y\n', [JSON.parse('{"__proto__":"x","b":"y"}')]],
 ])('reads %s', async (_, content, rows) => {
@@ -107,6 +117,12 @@ describe('names the cause', () => {
     ['broken JSON', '{"a":1}\n\n{"a":\n{"a":1e999}\n', /line 3: it is not JSON.*\n.*line 4: .*Infinity/],
     ['a JSON array', '[{"a":1},{"a":2}]', /one array/],
     ['a missing id', 'id,n\nx,1\n,2\n', /line 3: its "id" is empty/, ['--id-column', 'id']],
+    [
+      'an id that comes again with padding',
+      'id,n\nx,1\nx\u00a0,3\n',
+      /line 3: its id "x" is also/,
+      ['--id-column', 'id'],
+    ],
     ['an id that comes twice', 'id,n\nx,1\ny,2\nx,3\n', /line 4: its id "x" is also on line 2/, ['--id-column', 'id']],
   ])('%s', async (_, input, message, flags = []) => {
     const refused = await run(nowhere, enqueue('-', flags), { input });

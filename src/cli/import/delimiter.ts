@@ -1,42 +1,23 @@
 import { parse } from 'csv-parse/sync';
 import { CommandError } from '../exit.js';
-import { countNewlines } from './source.js';
-
-/** A row of a table that is not empty, with the line that it starts on. */
-export interface Cells {
-  line: number;
-  cells: string[];
-}
+import { type Cells, PARSING, toCells } from './cells.js';
 
 const CANDIDATES = [',', ';', '\t', '|'];
 const SAMPLE_ROWS = 100;
-
-/** Makes csv-parse accept malformed rows, so that Sheaf can check them and say what is wrong. */
-export const LENIENT = { record_delimiter: '\n', relax_column_count: true, relax_quotes: true, skip_empty_lines: true };
-
-/** Whether a cell has nothing in it but space. */
-export function isBlank(cell: string): boolean {
-  return cell.trim() === '';
-}
-
-/** The line on which a row starts, from the one on which it ends. */
-export function firstLineOf(cells: string[], lastLine: number): number {
-  return cells.reduce((line, cell) => line - countNewlines(cell), lastLine);
-}
 
 /** The first rows of a table. The sample may end inside a quoted cell, and that row is left out. */
 export function sampleRows(sample: string, delimiter: string, fromLine: number): Cells[] {
   const rows: Cells[] = [];
   parse(sample, {
-    ...LENIENT,
+    ...PARSING,
     delimiter,
     from_line: fromLine,
     to: SAMPLE_ROWS,
     skip_records_with_error: true,
     skip_records_with_empty_values: true,
-    on_record: (cells, { lines }) => {
-      rows.push({ line: firstLineOf(cells, lines), cells });
-      return cells;
+    on_record: (parsed, { lines }) => {
+      rows.push(toCells(parsed, lines, delimiter));
+      return parsed;
     },
   });
   return rows;
@@ -57,8 +38,8 @@ export function isTableOf(width: number, rows: Cells[]): boolean {
 }
 
 /**
- * Finds the delimiter that splits the most rows alike. csv-parse's own guess weighs single characters, so it finds
- * one even in a file of one column, and never says that it is unsure.
+ * Finds the delimiter that splits the most rows alike. csv-parse's `delimiter_auto` weighs single characters, so it
+ * finds one even in a file of one column, and never says that it is unsure. It also throws on text that is not ASCII.
  */
 export function findDelimiter(sample: string, fromLine: number): string {
   const tried = CANDIDATES.map((delimiter) => {

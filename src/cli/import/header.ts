@@ -1,6 +1,7 @@
 import { note } from '../output.js';
 import { shorten } from '../text.js';
-import { type Cells, isBlank, isTableOf, usualWidth } from './delimiter.js';
+import { type Cells, isBlank } from './cells.js';
+import { isTableOf, usualWidth } from './delimiter.js';
 import { unreadable } from './row.js';
 
 // An email address, a URL, or a number, amount, date or time: what a column may hold, but is seldom called.

@@ -1,9 +1,9 @@
 import { Readable } from 'node:stream';
 import { CsvError, parse } from 'csv-parse';
-import { parse as parseWhole } from 'csv-parse/sync';
 import { CommandError } from '../exit.js';
 import { counted, shorten } from '../text.js';
-import { type Cells, findDelimiter, firstLineOf, isBlank, LENIENT, sampleRows } from './delimiter.js';
+import { type Cells, isBlank, PARSING, toCells } from './cells.js';
+import { findDelimiter, sampleRows } from './delimiter.js';
 import { findHeader } from './header.js';
 import { type ImportFlags, MAX_ROW_LENGTH, type Row, unreadable } from './row.js';
 import { countNewlines, type Source } from './source.js';
@@ -11,8 +11,6 @@ import { countNewlines, type Source } from './source.js';
 /** How a CSV or TSV file is laid out. */
 export interface Layout {
   delimiter: string;
-  /** The file has spaces around its delimiters, which are no part of the cells. */
-  trim: boolean;
   /** The header as the file has it, if it has one. */
   header: Cells | undefined;
   /** The name of each column in a request. One with no name must be empty. */
@@ -34,30 +32,25 @@ export function findLayout(sample: string, flags: ImportFlags): Layout {
   if (headerLine && first?.line !== headerLine)
     throw new CommandError(`--header-line: line ${headerLine} has no header.`);
   const header = first && (headerLine ? first : columns ? undefined : findHeader([first, ...others]));
-  const names = columns ?? header?.cells.map((cell) => unpad(cell)) ?? [];
+  const names = columns ?? header?.cells.map((cell) => cell.trim()) ?? [];
   const twice = firstRepeat(names.filter(Boolean));
   if (twice) throw unreadable(header?.line ?? 1, `two columns are named "${shorten(twice, 40)}". Rename one.`);
-  const afterDelimiters = header?.cells.slice(1).filter(Boolean) ?? [];
-  const trim = afterDelimiters.length > 0 && afterDelimiters.every((cell) => cell.startsWith(' '));
   const fromLine = header ? header.line + countNewlines(header.cells.join('')) + 1 : firstLine;
-  return { delimiter, trim, header, names, fromLine };
+  return { delimiter, header, names, fromLine };
 }
 
 /** Reads the rows that are not empty, each as an object of text. */
 export async function* tableRows(source: Source, layout: Layout): AsyncGenerator<Row> {
-  const { delimiter, trim, fromLine } = layout;
+  const { delimiter, fromLine } = layout;
   let last = { lines: fromLine - 1, empty_lines: 0 };
   const parser = parse({
-    ...LENIENT,
+    ...PARSING,
     delimiter,
-    trim,
-    raw: true,
     from_line: fromLine,
     max_record_size: MAX_ROW_LENGTH,
     on_record: (parsed, info) => {
-      const { record, raw } = parsed as unknown as { record: string[]; raw: string };
       last = info;
-      return toRow(layout, { line: firstLineOf(record, info.lines), cells: record }, raw) as never;
+      return toRow(layout, toCells(parsed, info.lines, delimiter)) as never;
     },
   });
   const text = Readable.from(source.text(), { highWaterMark: 1 });
@@ -73,12 +66,12 @@ export async function* tableRows(source: Source, layout: Layout): AsyncGenerator
   }
 }
 
-function toRow(layout: Layout, { line, cells }: Cells, raw: string): Row | undefined {
+function toRow(layout: Layout, { line, cells, hasRunawayQuote }: Cells): Row | undefined {
   const { names, header, delimiter } = layout;
   if (cells.every(isBlank)) return undefined;
   // Files that were joined repeat their header. In a single column, the same text may well be a value.
-  if (names.length > 1 && header?.cells.every((name, at) => unpad(name) === unpad(cells[at]))) return undefined;
-  if (hasRunawayQuote(layout, cells, raw)) return { line, fault: `a quote is out of place. ${QUOTING}` };
+  if (names.length > 1 && header?.cells.every((name, at) => name.trim() === cells[at]?.trim())) return undefined;
+  if (hasRunawayQuote) return { line, fault: `a quote is out of place. ${QUOTING}` };
 
   const stray = cells.findIndex((cell, at) => !names[at] && !isBlank(cell));
   if (stray >= names.length || cells.length <= names.findLastIndex(Boolean)) {
@@ -90,22 +83,6 @@ function toRow(layout: Layout, { line, cells }: Cells, raw: string): Row | undef
   }
   if (stray >= 0) return { line, fault: `column ${stray + 1} has a value, but no name in the header.` };
   return { line, value: Object.fromEntries(names.map((name, at) => [name, cells[at]]).filter(([name]) => name)) };
-}
-
-/** A stray quote inside one cell, as in `5" disk`, is text. One that has swallowed other cells or rows is a fault. */
-function hasRunawayQuote({ delimiter, trim }: Layout, cells: string[], raw: string): boolean {
-  if (!cells.some((cell) => cell.startsWith('"') && (cell.includes('\n') || cell.includes(delimiter)))) return false;
-  try {
-    parseWhole(raw, { ...LENIENT, delimiter, trim, relax_quotes: false });
-    return false;
-  } catch {
-    return true;
-  }
-}
-
-/** A name without the space around it, or the quotes that such space kept from being read. */
-function unpad(cell = ''): string {
-  return cell.trim().replace(/^"(.*)"$/, '$1');
 }
 
 function firstRepeat(names: string[]): string | undefined {
