@@ -113,3 +113,27 @@ test('a file that is larger than the heap is streamed', async () => {
   const env = { NODE_OPTIONS: '--max-old-space-size=48' };
   expect(await ask(redis, ['enqueue', 'task', 'rows.jsonl'], { cwd, env })).toMatchObject({ accepted: 60_000 });
 });
+
+test('a list with repeated ids is refused with a way on, which sends the first row of each', async () => {
+  const seen = recorder();
+  const task = await serve(redis, { flushEvery: 1_000, flushInterval: 0.05 }, seen.handler);
+  const again = range(12_000).map((at) => `${at} ,Again\n`);
+  const input = `${table(12_000)}${again.join('')}7,Once more\n`;
+  const args = ['enqueue', 'task', '-', '--id-column', 'id'];
+  const refused = await run(redis, args, { input });
+  expect(refused).toMatchObject({ code: 2, stderr: expect.stringMatching(/12,001 rows repeat an id.*--skip-repeats/) });
+  expect(refused.stderr.match(/is also on line/g)).toHaveLength(10);
+  expect(await task.stats()).toMatchObject({ waiting: 0, running: 0 });
+
+  const sent = await ask(redis, [...args, '--skip-repeats', '--wait'], { input });
+  expect(sent).toMatchObject({ rows: 24_001, repeats: 12_001, accepted: 12_000, duplicates: 0, succeeded: 12_000 });
+  expect(seen.values().sort((one, other) => one.id - other.id)).toEqual(rowsFrom(12_000));
+});
+
+test('--skip-repeats tells apart two ids whose hashes start alike', async () => {
+  // The SHA-1 hashes of these ids share their first 48 bits.
+  const input = 'id\nu4851978\nu5902852\nu5902852\nu4851978\n';
+  const args = ['enqueue', 'task', '-', '--id-column', 'id', '--skip-repeats', '--dry-run'];
+  const { repeats, requests } = await ask(redis, args, { input });
+  expect({ repeats, ids: requests.map(({ id }) => id) }).toEqual({ repeats: 2, ids: ['u4851978', 'u5902852'] });
+});

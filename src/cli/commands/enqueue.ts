@@ -6,11 +6,13 @@ import { addCommand, canWait, names, sends, wholeNumber, withFlags } from '../co
 import { CommandError, EXIT, stopSignal } from '../exit.js';
 import { findRecipient, noteIfBuffered, noteIfStalled, requireResults } from '../find-task.js';
 import type { Counts } from '../import/progress.js';
-import type { ImportFlags, Rows } from '../import/row.js';
+import type { CheckedFile, ImportFlags } from '../import/row.js';
 import { Source } from '../import/source.js';
 import { openApp } from '../open-app.js';
 import { answer, note, print } from '../output.js';
 import { counted, digits, printable, toJson } from '../text.js';
+
+const SHOWN_CALLS = 10;
 
 /** Declares `sheaf enqueue`. */
 export function declareEnqueue(program: Command): void {
@@ -27,6 +29,7 @@ export function declareEnqueue(program: Command): void {
     .option('--dry-run', 'check the file and show the first requests, but send nothing')
     .option('--id-column <name>', "take each request's id from this column, so that a second run is safe")
     .option('--id-prefix <text>', 'put this before each id, to keep imports apart')
+    .option('--skip-repeats', 'send only the first row that has each id, and count the rest')
     .addOption(new Option('--format <format>', 'by default, found from the file').choices(['csv', 'tsv', 'jsonl']))
     .option('--encoding <name>', "the file's encoding, such as windows-1252 or utf-16le", encoding, 'utf-8')
     .option('--delimiter <character>', 'what separates cells, or "tab" (default: found from the file)', delimiter)
@@ -56,6 +59,7 @@ function delimiter(text: string): string {
 async function enqueue(flags: ImportFlags, name: string, path: string): Promise<void> {
   if (flags.idPrefix !== undefined && flags.idColumn === undefined)
     throw new CommandError('--id-prefix needs --id-column.');
+  if (flags.skipRepeats && flags.idColumn === undefined) throw new CommandError('--skip-repeats needs --id-column.');
   // An import makes much garbage and keeps little. Left alone, V8 lets its heap grow to several times what is live.
   setFlagsFromString('--optimize-for-size');
   // These bring in the CSV parser and the progress bar, which no other command needs.
@@ -67,10 +71,10 @@ async function enqueue(flags: ImportFlags, name: string, path: string): Promise<
     const task = await recipient(app, name, flags);
     source = await Source.open(path, flags.encoding);
     const rows = await openRows(source, path, flags, task);
-    const { total, first } = await checkRows(rows, task, flags);
+    const file = await checkRows(rows, task, flags);
     await source.requireUnchanged();
-    if (flags.dryRun) preview(name, total, first, flags);
-    else await send(task, rows, total, flags);
+    if (flags.dryRun) await preview(name, file, flags);
+    else await send(task, file, flags);
   } finally {
     await source?.close();
     await app.close();
@@ -88,29 +92,38 @@ async function recipient(app: App, name: string, flags: ImportFlags): Promise<Ta
   return task;
 }
 
-function preview(name: string, total: number, first: Call[], flags: ImportFlags): void {
+async function preview(name: string, file: CheckedFile, flags: ImportFlags): Promise<void> {
+  const first: Call[] = [];
+  for await (const { call } of file.calls()) if (first.push(call) === SHOWN_CALLS) break;
   if (!flags.json) for (const call of first) print(toJson(call));
-  const shown = total > first.length ? ` These are the first ${first.length}.` : '';
-  const sentence = `Would send ${counted(total, 'request')} to "${name}".${shown}`;
-  answer(flags, { task: name, rows: total, requests: first }, sentence);
+  const shown = file.total > first.length ? ` These are the first ${first.length}.` : '';
+  const repeats = file.repeats > 0 ? ` Would skip ${counted(file.repeats, 'repeated row')}.` : '';
+  const sentence = `Would send ${counted(file.total, 'request')} to "${name}".${shown}${repeats}`;
+  answer(flags, { ...describeFile(name, file, flags), requests: first }, sentence);
 }
 
-async function send(task: TaskClient, rows: Rows, total: number, flags: ImportFlags): Promise<void> {
+/** The fields with which each JSON answer starts. */
+function describeFile(task: string, { total, repeats }: CheckedFile, flags: ImportFlags): object {
+  return { task, rows: total + repeats, repeats: flags.skipRepeats ? repeats : undefined };
+}
+
+async function send(task: TaskClient, file: CheckedFile, flags: ImportFlags): Promise<void> {
   const { Sender } = await import('../import/send.js');
   const { follow } = await import('../import/progress.js');
-  if (total > 0) await noteIfStalled(task);
+  if (file.total > 0) await noteIfStalled(task);
   const interrupt = new AbortController();
   void stopSignal().then((signal) => {
     note('stopping, once Redis has answered. A second signal ends it at once.');
     interrupt.abort(signal);
   });
-  const sender = new Sender(task, total, flags);
-  await sender.send(rows, interrupt.signal);
+  const sender = new Sender(task, file, flags);
+  await sender.send(interrupt.signal);
 
   const { accepted, duplicates } = sender;
-  const summary = { task: task.name, rows: total, accepted, duplicates };
+  const summary = { ...describeFile(task.name, file, flags), accepted, duplicates };
+  const repeats = file.repeats > 0 ? ` Skipped ${counted(file.repeats, 'repeated row')}.` : '';
   const skipped = duplicates > 0 ? ` Skipped ${digits(duplicates)} whose id Redis already had.` : '';
-  if (!flags.json) print(printable(`Sent ${counted(accepted, 'request')} to "${task.name}".${skipped}`));
+  if (!flags.json) print(printable(`Sent ${counted(accepted, 'request')} to "${task.name}".${repeats}${skipped}`));
   if (!flags.wait) return flags.json ? print(toJson(summary)) : undefined;
 
   if (flags.timeout !== undefined) setTimeout(() => interrupt.abort(), flags.timeout * 1000);

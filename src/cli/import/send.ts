@@ -1,9 +1,8 @@
-import type { GroupResult, TaskClient } from '../../index.js';
+import type { Call, GroupResult, TaskClient } from '../../index.js';
 import { CommandError, exitCodeOf, exitCodeOfSignal, messageOf } from '../exit.js';
 import { digits } from '../text.js';
 import { ProgressBar } from './progress.js';
-import type { ImportFlags, Row, Rows } from './row.js';
-import { toCall } from './row.js';
+import type { CheckedFile, ImportFlags, RowCall } from './row.js';
 
 // A group holds the id of each of its requests, so a file is sent as many small groups, to bound the memory.
 const GROUP_SIZE = 2_000;
@@ -18,16 +17,16 @@ export class Sender {
 
   constructor(
     private readonly task: TaskClient,
-    private readonly total: number,
+    private readonly file: CheckedFile,
     private readonly flags: ImportFlags,
   ) {}
 
   /** Sends every row, in order. If an error or `interrupt` stops it, what it throws says where. */
-  async send(rows: Rows, interrupt: AbortSignal): Promise<void> {
-    const bar = new ProgressBar('Sending', this.total);
-    const unsent = rows();
+  async send(interrupt: AbortSignal): Promise<void> {
+    const bar = new ProgressBar('Sending', this.file.total);
+    const unsent = this.file.calls();
     try {
-      while (this.#handled < this.total) {
+      while (this.#handled < this.file.total) {
         if (interrupt.aborted) throw interrupted(interrupt);
         await this.#sendGroup(unsent, interrupt);
         bar.update(this.#handled);
@@ -44,19 +43,19 @@ export class Sender {
     return this.accepted + this.duplicates;
   }
 
-  async #sendGroup(unsent: AsyncGenerator<Row>, interrupt: AbortSignal): Promise<void> {
-    const size = Math.min(GROUP_SIZE, this.total - this.#handled);
+  async #sendGroup(unsent: AsyncGenerator<RowCall>, interrupt: AbortSignal): Promise<void> {
+    const size = Math.min(GROUP_SIZE, this.file.total - this.#handled);
     const lines: number[] = [];
-    async function* values(): AsyncGenerator<unknown> {
+    async function* calls(): AsyncGenerator<Call> {
       while (lines.length < size && !interrupt.aborted) {
         const { done, value: row } = await unsent.next();
-        if (done || row.fault) throw new CommandError('the file changed while it was being sent.');
+        if (done) throw new CommandError('the file changed while it was being sent.');
         lines.push(row.line);
-        yield row.value;
+        yield row.call;
       }
     }
     try {
-      this.#record(await this.task.delayMany(values(), (value) => toCall(value, this.flags)), lines);
+      this.#record(await this.task.delayMany(calls(), (call) => call), lines);
     } catch (error) {
       const { sent } = error as { sent?: GroupResult };
       if (sent) this.#record(sent, lines);
@@ -81,7 +80,7 @@ export class Sender {
       this.flags.idColumn === undefined
         ? `To send only the rest, run it again with --first-line ${Math.max(this.#lastLine + 1, this.flags.firstLine ?? 1)}.`
         : 'Run the same command again to send the rest.';
-    return `Redis has ${digits(this.#handled)} of ${digits(this.total)} rows${through}${unconfirmed}. ${advice}`;
+    return `Redis has ${digits(this.#handled)} of ${digits(this.file.total)} rows${through}${unconfirmed}. ${advice}`;
   }
 }
 
