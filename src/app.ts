@@ -210,14 +210,20 @@ export class App {
   }
 
   #contextOf(name: string): TaskContext {
-    const broker = this.#broker;
-    const { timezone, logger } = this.#settings;
+    const { timezone, resultExpiresMs, logger } = this.#settings;
+    const [broker, transport, pending] = [this.#broker, this.#transportOf(name), this.#pending];
+    return { broker, transport, timezone, resultExpiresMs, logger, pending, onHandler: () => this.#refreshWorkers() };
+  }
+
+  readonly #transportOf = (name: string): Transport => {
     const transport =
       this.#transports.get(name) ??
-      (broker ? new RedisTransport(broker, name) : new EagerTransport(name, () => this.#definitions.get(name), logger));
+      (this.#broker
+        ? new RedisTransport(this.#broker, name)
+        : new EagerTransport(name, () => this.#definitions.get(name), this.#settings.logger, this.#transportOf));
     this.#transports.set(name, transport);
-    return { broker, transport, timezone, logger, pending: this.#pending, onHandler: () => this.#refreshWorkers() };
-  }
+    return transport;
+  };
 
   #requireBroker(use: string): Broker {
     if (this.#closing) throw new ClosedError('the app is closed. Make a new App to use Redis again.');

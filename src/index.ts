@@ -2,6 +2,7 @@ export { App } from './app.js';
 export type { AppOptions } from './app-options.js';
 export { suggest } from './batch/check.js';
 export {
+  CampaignError,
   ClosedError,
   ConnectError,
   DecodeError,
@@ -22,12 +23,14 @@ export {
 } from './batch/errors.js';
 export type { Logger } from './batch/logger.js';
 export type { BatchesOptions, Rate, TaskOptions } from './batch/options.js';
+export type { Priority } from './batch/priority.js';
 export { type Batch, type Request, type RequestData, Retry, type RetryOptions, type Trigger } from './batch/request.js';
 export type { Schema } from './batch/schema.js';
 export type { Instant, Seconds } from './batch/time.js';
 export type { BrokerOption, ClusterBroker } from './broker/address.js';
 export type { CeleryOptions } from './celery/options.js';
 export type { Call, CallOptions } from './client/call.js';
+export { Campaign, type CampaignOptions, type CampaignPage, type CampaignSummary } from './client/campaign.js';
 export { type DeadLetter, type DeadLetterPage, type DeadLetterSelection, DeadLetters } from './client/dead-letters.js';
 export { AsyncResult, GroupResult, type Progress } from './client/results.js';
 export { SendError } from './client/send-error.js';
@@ -37,6 +40,7 @@ export { Batches, type BatchHandler, DefinedTask, Task, type TaskFunction, type 
 export type { WaitOptions } from './client/wait.js';
 export type { ScheduleStatus } from './schedule/listing.js';
 export type { ScheduleOptions } from './schedule/options.js';
+export type { CampaignEnding, CampaignProgress, CampaignResult, CampaignState } from './store/campaigns.js';
 export type { Result, Stage, State } from './store/results.js';
 export type { StuckBatch } from './store/snapshot.js';
 export type { BatchEndEvent, BatchEvent, RequestEvent, WorkerEvents } from './worker/events.js';

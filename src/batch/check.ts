@@ -63,6 +63,12 @@ export function wholeNumber(least: number): Check<number> {
   return is(`a whole number of ${least} or more`, (value) => Number.isSafeInteger(value) && Number(value) >= least);
 }
 
+/** Accepts the length of a page of a list. */
+export const pageSize = is<number>(
+  'a whole number from 1 to 1000',
+  (value) => Number.isInteger(value) && Number(value) >= 1 && Number(value) <= 1000,
+);
+
 /** Accepts text that is safe in a key, a stored line and a log. */
 export function label(maxLength: number): Check<string> {
   return is(

@@ -1,5 +1,6 @@
 import { type Check, type Checked, checkOptions, checkValue, flag, is, record, wholeNumber } from './check.js';
 import { aboutTask, OptionError } from './errors.js';
+import { priorityRank } from './priority.js';
 import type { Batch, Request, RequestData } from './request.js';
 import { isSchema, type Schema } from './schema.js';
 import { duration, MAX_TIMER_MS } from './time.js';
@@ -33,6 +34,8 @@ export interface Definition {
   readonly ignoreResult: boolean;
   readonly trackStarted: boolean;
   readonly maxWaiting: number | undefined;
+  /** The rank of its priority, if it was given one. */
+  readonly rank: number | undefined;
   readonly schema: readonly Schema[] | undefined;
   readonly resultSchema: Schema | undefined;
   handler?: (requests: Request[], batch: Batch) => unknown;
@@ -71,6 +74,7 @@ const TASK_CHECKS = {
   ignoreResult: flag,
   trackStarted: flag,
   maxWaiting: wholeNumber(1),
+  priority: priorityRank,
   schema: is<Schema[]>(
     'a list with a Standard Schema for each argument, such as [z.string()]',
     (value) => Array.isArray(value) && value.every(isSchema),
@@ -145,6 +149,7 @@ function define(name: string, options: Checked<typeof BATCH_CHECKS & typeof TASK
     ignoreResult: options.ignoreResult ?? false,
     trackStarted: options.trackStarted ?? false,
     maxWaiting: options.maxWaiting,
+    rank: options.priority,
     schema: options.schema,
     resultSchema: options.resultSchema,
   };

@@ -21,6 +21,8 @@ export const IGNORES_RESULT = 'i';
 export const KEEPS_RESULT = 'k';
 /** It was a dead letter, so a time of expiry no longer applies. */
 export const REPLAYED = 'p';
+/** The id starts with the name of its campaign and a slash. */
+export const IN_CAMPAIGN = 'c';
 
 /** What a caller may add to a request. */
 export interface Extras {
@@ -49,8 +51,10 @@ export interface Attempt {
 
 /** Where some requests waited. They have consecutive serials. Times are on the task's clock. */
 export interface Origin {
-  /** The lane that they were parked in. Requests from the stream have none. */
-  readonly lane: string | undefined;
+  /** The buffer that they were parked in. Requests from a stream have none. */
+  readonly parkedIn: string | undefined;
+  /** Names their lane within a buffer, by its priority and its campaign. */
+  readonly tag: string;
   readonly readyAtMs: number;
   /** Earlier than that for a retry, which keeps its age. */
   readonly ageFromMs: number;
@@ -64,7 +68,7 @@ const NOTHING = Object.freeze({});
 
 /** The origin of a request that is in no lane, as a dead letter or in a test. */
 export function readySince(readyAtMs: number): Origin {
-  return { lane: undefined, readyAtMs, ageFromMs: readyAtMs, clockOffsetMs: 0, serialBase: 0 };
+  return { parkedIn: undefined, tag: '', readyAtMs, ageFromMs: readyAtMs, clockOffsetMs: 0, serialBase: 0 };
 }
 
 /** Builds the stored line of a request from its id and encoded arguments. */
@@ -77,6 +81,16 @@ export function formatLine(id: string, flags: string, args: string, extras?: Ext
 /** Whether the flags are those of an id that Sheaf made. */
 export function isGeneratedId(flags: string): boolean {
   return flags === '' || !(flags.includes(OWN_ID) || flags.includes(FOREIGN_ID));
+}
+
+/** A campaign's name as it starts an id, where the first slash must be the one that ends it. */
+export function storeCampaignName(name: string): string {
+  return name.replace(/[/%]/g, encodeURIComponent);
+}
+
+/** The inverse of `storeCampaignName`. */
+export function readCampaignName(stored: string): string {
+  return decodeURIComponent(stored);
 }
 
 /** A stored request, with all but its arguments read. */
@@ -124,6 +138,10 @@ export class Envelope {
 
   get isRelayed(): boolean {
     return this.flags.includes(RELAYED);
+  }
+
+  get campaign(): string | undefined {
+    return this.flags.includes(IN_CAMPAIGN) ? readCampaignName(this.id.slice(0, this.id.indexOf('/'))) : undefined;
   }
 
   /** What the call said, if it did. */

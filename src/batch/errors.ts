@@ -50,7 +50,12 @@ export class QueueFullError extends SheafError {
   override name = 'QueueFullError';
 }
 
-/** `get()` reached its `timeout`. The request goes on. */
+/** A campaign is unknown, is sealed, or exists with other options. Nothing was changed. */
+export class CampaignError extends SheafError {
+  override name = 'CampaignError';
+}
+
+/** `get()` or `wait()` reached its `timeout`. The work goes on. */
 export class TimeoutError extends SheafError {
   override name = 'TimeoutError';
 }
@@ -60,7 +65,7 @@ export class ResultExpiredError extends SheafError {
   override name = 'ResultExpiredError';
 }
 
-/** The request was revoked, was purged or expired before it ran. */
+/** The request was revoked, purged or cancelled, or expired before it ran. */
 export class RevokedError extends SheafError {
   override name = 'RevokedError';
 }
@@ -115,9 +120,16 @@ export function recordError(thrown: unknown): ErrorRecord {
 }
 
 const OWN_ERRORS = new Map<string, new (message: string) => Error>(
-  [DecodeError, EncodeError, MaxRetriesError, RevokedError, SchemaError, TimeLimitError, WorkerLostError].map(
-    (errorClass) => [new errorClass().name, errorClass],
-  ),
+  [
+    DecodeError,
+    EncodeError,
+    MaxRetriesError,
+    ResultExpiredError,
+    RevokedError,
+    SchemaError,
+    TimeLimitError,
+    WorkerLostError,
+  ].map((errorClass) => [new errorClass().name, errorClass]),
 );
 
 /** Rebuilds a stored error. Sheaf's own get their class back. */

@@ -1,3 +1,4 @@
+import type { Priority } from './priority.js';
 import type { RequestData } from './request.js';
 import type { Schema } from './schema.js';
 import type { Seconds } from './time.js';
@@ -31,6 +32,8 @@ export interface TaskOptions<Args extends unknown[] = unknown[]> {
   trackStarted?: boolean;
   /** The backlog, delayed requests included, at which `delay()` rejects and `delayMany()` waits. */
   maxWaiting?: number;
+  /** The priority of its calls and campaigns that give none. Default: `'normal'`. */
+  priority?: Priority;
   /** A Standard Schema for each argument, checked when a request is sent and when it is run. */
   schema?: readonly Schema[];
   /** A Standard Schema for the result. With it, a request that the handler leaves open fails. */

@@ -8,8 +8,8 @@ export type Outcome =
   | Success
   | Failure
   | { kind: 'retry'; error: unknown; delayMs: number }
-  /** Back to its place in the buffer, or on to the `lane` of its key. */
-  | { kind: 'release'; changes?: Attempt; lane?: string }
+  /** Back to its place in its buffer, or on to the `buffer` of its key. */
+  | { kind: 'release'; changes?: Attempt; buffer?: string }
   | { kind: 'revoked'; error: RevokedError };
 
 interface Success {

@@ -10,6 +10,8 @@ export interface RequestData<Args extends unknown[] = unknown[]> {
   readonly id: string;
   /** The name of its task. */
   readonly name: string;
+  /** The name of its campaign, if it is in one. */
+  readonly campaign: string | undefined;
   readonly args: Args;
   readonly kwargs: Record<string, unknown>;
   readonly headers: Record<string, unknown>;
@@ -103,6 +105,10 @@ export class OpenRequest implements Request {
 
   get name(): string {
     return this.#call.name;
+  }
+
+  get campaign(): string | undefined {
+    return this.#envelope.campaign;
   }
 
   get kwargs(): Record<string, unknown> {

@@ -72,7 +72,7 @@ export class Relay {
         stamp,
         messages = [],
         waitMs,
-      } = await store.run(outboxPage, { worker: this.context.workerId, delivered });
+      } = await store.run(outboxPage, { ofCallbacks: false, worker: this.context.workerId, delivered });
       if (!stamp) return waitMs ?? Infinity;
       await this.backend.store({ stamp, outcomes: messages });
       delivered = stamp;

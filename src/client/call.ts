@@ -2,8 +2,17 @@ import { randomBytes } from 'node:crypto';
 import { type Check, checkOptions, flag, label, record } from '../batch/check.js';
 import { checkSize, encodeValue, MAX_ENCODED_BYTES } from '../batch/codec.js';
 import type { Definition } from '../batch/definition.js';
-import { type Extras, formatLine, IGNORES_RESULT, KEEPS_RESULT, OWN_ID } from '../batch/envelope.js';
+import {
+  type Extras,
+  formatLine,
+  IGNORES_RESULT,
+  IN_CAMPAIGN,
+  KEEPS_RESULT,
+  OWN_ID,
+  storeCampaignName,
+} from '../batch/envelope.js';
 import { aboutTask, OptionError } from '../batch/errors.js';
+import { type Priority, priorityRank } from '../batch/priority.js';
 import { duration, type Instant, instant, isSeconds, type Seconds } from '../batch/time.js';
 import { BLOCK_LENGTH } from '../store/format.js';
 import type { Outgoing } from '../store/runs.js';
@@ -22,7 +31,9 @@ export interface CallOptions {
   expires?: Seconds | Instant;
   /** Overrides the task's `ignoreResult`. */
   ignoreResult?: boolean;
-  /** Your own id. It is accepted once while its request lives, and for `resultExpires` after. */
+  /** Overrides the priority of the campaign or the task. */
+  priority?: Priority;
+  /** Your own id. It is accepted once while its request or campaign lives, and for `resultExpires` after. */
   id?: string;
 }
 
@@ -36,8 +47,11 @@ export interface Prepared extends Outgoing {
   readonly ignoreResult?: boolean;
 }
 
-/** Accepts a request's id. */
-export const requestId = label(256);
+/** Accepts a request's full id, which may start with the name of a campaign. */
+export const requestId = label(1024);
+
+/** Accepts the name of a campaign, and gives it as it is stored. */
+export const campaignName: Check<string> = (value, refuse) => storeCampaignName(label(200)(value, refuse));
 
 const callChecks = (zone: string) => ({
   kwargs: record,
@@ -49,7 +63,8 @@ const callChecks = (zone: string) => ({
       ? { afterMs: duration()(value, refuse) }
       : { atMs: instant(zone)(value, refuse) }) satisfies Check<unknown>,
   ignoreResult: flag,
-  id: requestId,
+  priority: priorityRank,
+  id: label(256),
 });
 
 const HINTS = {
@@ -65,9 +80,18 @@ export class CallEncoder {
   readonly #requestSubject: string;
   readonly #maxBytes: number;
   readonly #checks: ReturnType<typeof callChecks>;
-  readonly #ids = new IdSource();
+  readonly #ids: IdSource;
+  /** What every request has: the start of its id, its flags, and its priority unless its call gives one. */
+  readonly #prefix: string;
+  readonly #flags: string;
+  readonly #rank: number | undefined;
 
-  constructor(name: string, task: Definition | undefined, timezone: string) {
+  /** @param campaign The stored name of the campaign that the calls are for. */
+  constructor(name: string, task: Definition | undefined, timezone: string, campaign?: string) {
+    this.#prefix = campaign ? `${campaign}/` : '';
+    this.#flags = campaign ? IN_CAMPAIGN : '';
+    this.#rank = campaign ? undefined : task?.rank;
+    this.#ids = new IdSource(this.#prefix);
     this.#where = aboutTask(name);
     this.#argsSubject = `${this.#where}: args`;
     this.#requestSubject = `${this.#where}: the request`;
@@ -88,7 +112,8 @@ export class CallEncoder {
   #plain(args: string, trace: Extras['trace']): Prepared {
     const id = this.#ids.next();
     const { block, slot } = this.#ids;
-    return { id, block, slot, flags: '', line: formatLine(id, '', args, trace && { trace }) };
+    const flags = this.#flags;
+    return { id, block, slot, flags, rank: this.#rank, line: formatLine(id, flags, args, trace && { trace }) };
   }
 
   #withOptions(args: string, options: unknown, trace: Extras['trace']): Prepared {
@@ -100,11 +125,12 @@ export class CallEncoder {
       eta,
       expires,
       ignoreResult,
+      priority: rank = this.#rank,
       id: ownId,
     } = checkOptions(where, options, this.#checks, HINTS);
     if (countdown !== undefined && eta !== undefined)
       throw new OptionError(`${where}: give countdown or eta, not both.`);
-    let flags = ownId === undefined ? '' : OWN_ID;
+    let flags = ownId === undefined ? this.#flags : OWN_ID + this.#flags;
     if (ignoreResult !== undefined) flags += ignoreResult ? IGNORES_RESULT : KEEPS_RESULT;
     const extras: Extras = {};
     if (kwargs) extras.kwargs = encodeValue(kwargs, `${where}: kwargs`);
@@ -114,10 +140,10 @@ export class CallEncoder {
     else if (expires && eta !== undefined) extras.expiresAtMs = Date.now() + expires.afterMs;
     else if (expires) extras.expiresAfterMs = expires.afterMs - (countdown ?? 0);
     if (trace) extras.trace = trace;
-    const id = ownId ?? this.#ids.next();
+    const id = ownId === undefined ? this.#ids.next() : this.#prefix + ownId;
     const line = formatLine(id, flags, args, Object.keys(extras).length > 0 ? extras : undefined);
     const { block, slot } = ownId === undefined ? this.#ids : ({} as Partial<IdSource>);
-    return { id, block, slot, flags, line, delayMs: countdown || undefined, dueAtMs: eta, ignoreResult };
+    return { id, block, slot, flags, rank, line, delayMs: countdown || undefined, dueAtMs: eta, ignoreResult };
   }
 }
 
@@ -126,7 +152,7 @@ export class CallEncoder {
 const BLOCK_COUNT = 100;
 const BLOCK_MS = 1_000;
 const SLOTS = Array.from({ length: BLOCK_COUNT }, (_, slot) => `.${slot.toString(16).padStart(2, '0')}`);
-const GENERATED_ID = new RegExp(`^[0-9a-f]{${BLOCK_LENGTH}}\\.[0-9a-f]{2}$`);
+const GENERATED_ID = new RegExp(`^([^/]+/)?[0-9a-f]{${BLOCK_LENGTH}}\\.[0-9a-f]{2}$`);
 
 /** Whether an id has the form of those that Sheaf makes. */
 export function looksGenerated(id: string): boolean {
@@ -140,10 +166,12 @@ class IdSource {
   slot = BLOCK_COUNT - 1;
   #startedAtMs = 0;
 
+  constructor(private readonly prefix: string) {}
+
   next(): string {
     const nowMs = Date.now();
     if (++this.slot === BLOCK_COUNT || nowMs - this.#startedAtMs > BLOCK_MS) {
-      this.block = randomBytes(BLOCK_LENGTH / 2).toString('hex');
+      this.block = this.prefix + randomBytes(BLOCK_LENGTH / 2).toString('hex');
       this.slot = 0;
       this.#startedAtMs = nowMs;
     }

@@ -1,15 +1,19 @@
-import { checkOptions, checkValue, flag, is } from '../batch/check.js';
+import { checkOptions, checkValue, flag, is, pageSize } from '../batch/check.js';
 import { type Contents, Envelope, readySince } from '../batch/envelope.js';
 import type { ErrorRecord } from '../batch/errors.js';
+import { inPairs, type Values } from '../store/contract.js';
 import { SERIAL_DIGITS } from '../store/format.js';
 import { clearDead, deadGroups, readDead } from '../store/scripts.js';
 import type { TaskStore } from '../store/task-store.js';
+import { campaignName } from './call.js';
 import type { PendingCalls } from './pending-calls.js';
 import { newCallerId } from './producer.js';
 
 /** A request that failed. It is kept until it is replayed or removed. */
 export interface DeadLetter<Args extends unknown[] = unknown[]> {
   id: string;
+  /** The name of its campaign, if it was in one. */
+  campaign: string | undefined;
   /** Empty if the request could not be read; `raw` then has what was stored. */
   args: Args;
   kwargs: Record<string, unknown>;
@@ -34,28 +38,25 @@ export interface DeadLetterPage<Args extends unknown[] = unknown[]> {
   cursor: string | undefined;
 }
 
-/** Which dead letters: those with these ids, all, or all with one kind of error. */
-export type DeadLetterSelection = readonly string[] | 'all' | { group: string };
+/** Which dead letters: those with these ids, all, or all with one kind of error, of one campaign, or both. */
+export type DeadLetterSelection =
+  readonly string[] | 'all' | { group: string; campaign?: string } | { group?: string; campaign: string };
 
 const IDS_PER_CALL = 250;
 
-const text = is<string>('text', (value) => typeof value === 'string' && value !== '');
-const pageSize = is<number>(
-  'a whole number from 1 to 1000',
-  (value) => Number.isInteger(value) && Number(value) >= 1 && Number(value) <= 1000,
+/** Accepts the cursor of a list that is in the order of serials. */
+export const serialCursor = is<string>(
+  'the cursor of an earlier page',
+  (value) => typeof value === 'string' && /^\d+$/.test(value) && value.length === SERIAL_DIGITS,
 );
-const LIST_CHECKS = {
-  limit: pageSize,
-  cursor: is<string>(
-    'the cursor of an earlier page',
-    (value) => typeof value === 'string' && /^\d+$/.test(value) && value.length === SERIAL_DIGITS,
-  ),
-  group: text,
-};
-const selection = is<DeadLetterSelection>('a list of ids, "all" or { group }', (value) => {
+
+const text = is<string>('text', (value) => typeof value === 'string' && value !== '');
+const FILTER_CHECKS = { group: text, campaign: campaignName };
+const LIST_CHECKS = { limit: pageSize, cursor: serialCursor, ...FILTER_CHECKS };
+const selection = is<DeadLetterSelection>('a list of ids, "all", { group } or { campaign }', (value) => {
   if (Array.isArray(value)) return value.every((id) => typeof id === 'string');
-  const group = (value as { group?: unknown } | null)?.group;
-  return value === 'all' || (typeof group === 'string' && group !== '');
+  const { group, campaign } = (value ?? {}) as { group?: unknown; campaign?: unknown };
+  return value === 'all' || Boolean(group || campaign);
 });
 
 /** The failed requests of one task. */
@@ -71,10 +72,12 @@ export class DeadLetters<Args extends unknown[] = unknown[]> {
     this.#pending = pending;
   }
 
-  /** Gives a page of up to `limit` (100) letters, of one `group` if given. */
-  async list(options: { limit?: number; cursor?: string; group?: string } = {}): Promise<DeadLetterPage<Args>> {
-    const { limit = 100, cursor, group } = checkOptions(this.#where, options, LIST_CHECKS);
-    return this.#read({ limit, group, before: cursor === undefined ? undefined : Number(cursor) });
+  /** Gives a page of up to `limit` (100) letters, of one `group` and one `campaign` if given. */
+  async list(
+    options: { limit?: number; cursor?: string; group?: string; campaign?: string } = {},
+  ): Promise<DeadLetterPage<Args>> {
+    const { limit = 100, cursor, ...filter } = checkOptions(this.#where, options, LIST_CHECKS);
+    return this.#read({ limit, ...filter, before: cursor === undefined ? undefined : Number(cursor) });
   }
 
   /** Gives the letter of one request, if it has one. */
@@ -82,16 +85,16 @@ export class DeadLetters<Args extends unknown[] = unknown[]> {
     return (await this.#read({ limit: 1, id: checkValue(this.#where, 'id', id, text) })).items[0];
   }
 
-  /** Counts the letters by kind of error, and gives the `limit` (20) commonest. */
-  async groups(options: { limit?: number } = {}): Promise<{ group: string; count: number }[]> {
-    const { limit = 20 } = checkOptions(this.#where, options, { limit: pageSize });
-    const { groups } = await this.#pending.track(this.#store.run(deadGroups, { limit }));
-    return groups.flatMap((group, at) => (at % 2 === 0 ? { group, count: Number(groups[at + 1]) } : []));
+  /** Counts the letters by kind of error, in one `campaign` if given, and gives the `limit` (20) commonest. */
+  async groups(options: { limit?: number; campaign?: string } = {}): Promise<{ group: string; count: number }[]> {
+    const { limit = 20, campaign } = checkOptions(this.#where, options, { limit: pageSize, campaign: campaignName });
+    const { groups } = await this.#pending.track(this.#store.run(deadGroups, { limit, campaign }));
+    return inPairs(groups).map(([group, count]) => ({ group, count: Number(count) }));
   }
 
   /**
-   * Sends letters back to the buffer, with all their retries. It skips those that are superseded, and those that may
-   * have run unless they are included.
+   * Sends letters back to the buffer, with all their retries. It skips those that are superseded or whose campaign was
+   * cancelled, and those that may have run unless they are included.
    */
   async retry(
     which: DeadLetterSelection,
@@ -107,7 +110,7 @@ export class DeadLetters<Args extends unknown[] = unknown[]> {
     return (await this.#pending.track(this.#clear(which, false, true))).cleared;
   }
 
-  async #read(query: { limit: number; id?: string; group?: string; before?: number }): Promise<DeadLetterPage<Args>> {
+  async #read(query: Values<typeof readDead.args>): Promise<DeadLetterPage<Args>> {
     const { letters, errors, hasMore } = await this.#pending.track(this.#store.run(readDead, query));
     let serial: string | undefined;
     const items = letters.map(([json, line]) => {
@@ -125,13 +128,19 @@ export class DeadLetters<Args extends unknown[] = unknown[]> {
     includeMayHaveRun: boolean,
   ): Promise<{ cleared: number; skipped: number }> {
     checkValue(this.#where, 'the selection', which, selection);
-    const group = which !== 'all' && 'group' in which ? which.group : undefined;
     const ids = Array.isArray(which) ? [...new Set<string>(which)] : undefined;
-    const call = { caller: newCallerId(), replays, includeMayHaveRun, group };
+    const filter = ids || which === 'all' ? {} : checkOptions(this.#where, which, FILTER_CHECKS);
+    const call = { caller: newCallerId(), replays, includeMayHaveRun, ...filter };
     const total = { cleared: 0, skipped: 0 };
     let cursor: string | undefined;
     for (let number = 1, from = 0; !ids || from < ids.length; number++) {
-      const args = { ...call, number, cursor, ids: ids?.slice(from, from + IDS_PER_CALL) ?? [] };
+      const args = {
+        ...call,
+        number,
+        cursor,
+        idsLeft: ids && ids.length - from,
+        ids: ids?.slice(from, from + IDS_PER_CALL) ?? [],
+      };
       const step = await this.#store.run(clearDead, args, { replicated: true });
       total.cleared += step.cleared;
       total.skipped += step.skipped;
@@ -169,6 +178,7 @@ function present<Args extends unknown[]>(
   }
   return {
     id: name,
+    campaign: envelope.campaign,
     ...contents,
     args: contents.args as Args,
     kwargs: contents.kwargs ?? {},

@@ -1,4 +1,5 @@
 import { decodeValue } from '../batch/codec.js';
+import { deferred } from '../batch/deferred.js';
 import type { Definition } from '../batch/definition.js';
 import { Envelope, readySince } from '../batch/envelope.js';
 import { aboutTask, asError, OptionError, recordError, reviveError } from '../batch/errors.js';
@@ -6,8 +7,10 @@ import { groupByKey } from '../batch/group.js';
 import type { Logger } from '../batch/logger.js';
 import { expired, failure, type Outcome } from '../batch/outcome.js';
 import { BatchRun } from '../batch/run.js';
+import type { CampaignSpec } from '../store/campaigns.js';
 import type { Found, Result } from '../store/results.js';
 import type { Outgoing } from '../store/runs.js';
+import { EagerCampaigns } from './eager-campaigns.js';
 import type { Sent } from './producer.js';
 import type { Transport, Watcher } from './transport.js';
 
@@ -16,30 +19,39 @@ const MAX_RUNS = 1_000;
 
 /** Runs each request at once, in a batch of one, and keeps its result in memory. */
 export class EagerTransport implements Transport {
+  readonly campaigns: EagerCampaigns;
   readonly #results = new Map<string, Promise<Result>>();
   readonly #ended = new Map<string, Result>();
+  readonly #running = new Set<Promise<Result>>();
 
-  /** @param find Gives the task's definition, which may come after the first use of its name. */
+  /**
+   * @param find Gives the task's definition, which may come after the first use of its name.
+   * @param transportOf Gives the transport of any task of the app.
+   */
   constructor(
     private readonly taskName: string,
     private readonly find: () => Definition | undefined,
     private readonly logger: Logger,
-  ) {}
+    transportOf: (task: string) => Transport,
+  ) {
+    this.campaigns = new EagerCampaigns({
+      taskName,
+      accept: (request) => this.#accept(request),
+      has: (id) => this.#results.has(id),
+      sendTo: (task, request) => transportOf(task).send([request], undefined),
+    });
+  }
 
-  async send(requests: readonly Outgoing[]): Promise<Sent> {
-    const task = this.find();
-    if (!task?.handler)
+  async send(requests: readonly Outgoing[], _maxWaiting: unknown, campaign?: CampaignSpec): Promise<Sent> {
+    if (!this.find()?.handler) {
       throw new OptionError(`${aboutTask(this.taskName)} has no handler here, and an eager app needs one.`);
+    }
+    if (campaign) return this.campaigns.add(campaign, requests);
     const duplicates = [];
-    for (const [position, { id, line }] of requests.entries()) {
-      if (this.#results.has(id)) {
-        duplicates.push(position);
-        continue;
-      }
-      // The id is claimed before the handler starts, since the handler may send it again.
-      const result = Promise.resolve().then(() => this.#run(task, new Envelope(line, readySince(Date.now()))));
-      this.#results.set(id, result);
-      this.#ended.set(id, await result);
+    for (const [position, request] of requests.entries()) {
+      const run = this.#accept(request);
+      if (run) await run();
+      else duplicates.push(position);
     }
     return { handled: requests.length, duplicates };
   }
@@ -72,18 +84,38 @@ export class EagerTransport implements Transport {
     return false;
   }
 
+  async purge(): Promise<number> {
+    throw new OptionError(`${aboutTask(this.taskName)}: purge() needs Redis, and this app is eager.`);
+  }
+
   async forget(id: string): Promise<void> {
     this.#results.delete(id);
     this.#ended.delete(id);
   }
 
   async drain(): Promise<void> {
-    await Promise.allSettled(this.#results.values());
+    await Promise.allSettled(this.#running);
   }
 
   close(): void {
     this.#results.clear();
     this.#ended.clear();
+    this.campaigns.close();
+  }
+
+  /** The id is taken before the handler starts, since the handler may send it again. */
+  #accept({ id, line }: Outgoing): ((result?: Result) => Promise<Result>) | undefined {
+    if (this.#results.has(id)) return undefined;
+    const { promise, resolve } = deferred<Result>();
+    this.#results.set(id, promise);
+    return async (given) => {
+      this.#running.add(promise);
+      const result = given ?? (await this.#run(this.find() as Definition, new Envelope(line, readySince(Date.now()))));
+      this.#running.delete(promise);
+      this.#ended.set(id, result);
+      resolve(result);
+      return result;
+    };
   }
 
   async #run(task: Definition, first: Envelope): Promise<Result> {

@@ -3,19 +3,21 @@ import { aboutTask, ClosedError, ConnectError, QueueFullError } from '../batch/e
 import { type Deadline, FOREVER } from '../broker/deadlines.js';
 import { NoReplyError } from '../broker/faults.js';
 import type { Broker } from '../store/broker.js';
+import { type CampaignSpec, type Refusal, refusalError } from '../store/campaigns.js';
 import type { Values } from '../store/contract.js';
 import { RECEIPT_MS } from '../store/format.js';
 import { type Outgoing, type Run, toRuns } from '../store/runs.js';
-import { enqueue } from '../store/scripts.js';
+import { addToCampaign, enqueue } from '../store/scripts.js';
 import type { TaskStore } from '../store/task-store.js';
 import { SendError } from './send-error.js';
 
 /** What became of some requests that were sent together. */
 export interface Sent {
-  /** How many requests, from the first, were dealt with. The rest met `maxWaiting`. */
+  /** How many requests, from the first, were dealt with. The rest met `maxWaiting`, or a `refusal`. */
   readonly handled: number;
   /** The positions of those whose id was already taken. */
   readonly duplicates: readonly number[];
+  readonly refusal?: Refusal;
 }
 
 /** The requests of one `send()`, until Redis has answered. */
@@ -23,6 +25,7 @@ interface Pending {
   readonly requests: readonly Outgoing[];
   readonly length: number;
   readonly maxWaiting: number | undefined;
+  readonly campaign: CampaignSpec | undefined;
   readonly deadline: Deadline;
   /** When they were sent before, if they were, on the `performance` clock. */
   readonly sentAtMs: number | undefined;
@@ -37,6 +40,7 @@ class EnqueueCall {
     readonly number: number,
     readonly runs: readonly Run[] = [],
     readonly maxWaiting?: number,
+    readonly campaign?: CampaignSpec,
     public sentAtMs?: number,
   ) {}
 
@@ -84,13 +88,18 @@ export class Producer {
     private readonly store: TaskStore,
   ) {}
 
-  send(requests: readonly Outgoing[], maxWaiting: number | undefined, sentAtMs?: number): Promise<Sent> {
+  send(
+    requests: readonly Outgoing[],
+    maxWaiting: number | undefined,
+    campaign?: CampaignSpec,
+    sentAtMs?: number,
+  ): Promise<Sent> {
     const { connection, settings } = this.broker;
     return new Promise((resolve, reject) => {
       if (this.#isClosed) throw new ClosedError('the app is closed. Make a new App to use Redis again.');
       const length = requests.reduce((sum, { line }) => sum + line.length, SEND_OVERHEAD);
       const deadline = connection.deadlines.in(settings.sendTimeoutMs);
-      const pending = { requests, length, maxWaiting, deadline, sentAtMs, resolve, reject };
+      const pending = { requests, length, maxWaiting, campaign, deadline, sentAtMs, resolve, reject };
       if (
         this.#backlogLength > MAX_BACKLOG_LENGTH &&
         (connection.isAway || connection.deadlines.hasPassed(this.#stallsAt))
@@ -128,14 +137,14 @@ export class Producer {
   }
 
   async #call(sends: readonly Pending[]): Promise<void> {
-    const { maxWaiting, deadline, sentAtMs } = sends.at(-1) as Pending;
+    const { maxWaiting, campaign, deadline, sentAtMs } = sends.at(-1) as Pending;
     const requests = sends.length === 1 ? (sends[0] as Pending).requests : sends.flatMap((pending) => pending.requests);
-    const call = new EnqueueCall(this.#id, ++this.#lastNumber, toRuns(requests), maxWaiting, sentAtMs);
+    const call = new EnqueueCall(this.#id, ++this.#lastNumber, toRuns(requests), maxWaiting, campaign, sentAtMs);
     const startedAtMs = Date.now();
     if (this.#stallsAt === FOREVER) this.#stallsAt = this.broker.connection.deadlines.in(STALL_MS);
     let answer: (pending: Pending, offset: number) => void;
     try {
-      const receipt = await this.store.run(enqueue, call, { deadline, replicated: true });
+      const receipt = await this.store.run(campaign ? addToCampaign : enqueue, call, { deadline, replicated: true });
       this.#stallsAt = FOREVER;
       if (receipt.isFirstCall) await this.broker.listTask(this.store.name);
       answer = (pending, offset) => pending.resolve(partOf(receipt, offset, pending));
@@ -167,7 +176,11 @@ export class Producer {
         unsent = unsent.slice(await this.#countStored(pending, unanswered));
         unanswered = undefined;
       }
-      if (unsent.length > 0) unsent = unsent.slice((await this.send(unsent, pending.maxWaiting, sentAtMs)).handled);
+      const { maxWaiting, campaign } = pending;
+      if (unsent.length === 0 && pending.requests.length > 0) return;
+      const { handled, refusal } = await this.send(unsent, maxWaiting, campaign, sentAtMs);
+      unsent = unsent.slice(handled);
+      if (campaign && refusal) throw refusalError(this.store.name, campaign.name, refusal);
       if (unsent.length > 0) throw queueFull(where);
     };
     const fate = unanswered ? 'may have been stored; error.resend() sends it safely' : 'was not stored';
@@ -198,12 +211,14 @@ export function queueFull(where: string): QueueFullError {
 
 /** How many of the sends from `start` on go in one call. */
 function callSize(sends: readonly Pending[], start: number): number {
-  const { deadline, sentAtMs } = sends[start] as Pending;
+  const { campaign, deadline, sentAtMs } = sends[start] as Pending;
+  // A campaign may refuse one send and take the next.
+  if (campaign) return 1;
   const latestMs = deadline.atMs + DEADLINE_SPREAD_MS;
   let end = start;
   for (let count = 0, length = 0; count < CALL_COUNT && length < CALL_LENGTH; end++) {
     const pending = sends[end];
-    if (!pending || pending.deadline.atMs > latestMs || pending.sentAtMs !== sentAtMs) break;
+    if (!pending || pending.campaign || pending.deadline.atMs > latestMs || pending.sentAtMs !== sentAtMs) break;
     count += pending.requests.length;
     length += pending.length - SEND_OVERHEAD;
   }
@@ -212,13 +227,14 @@ function callSize(sends: readonly Pending[], start: number): number {
 
 /** The part of a receipt that concerns one send. */
 function partOf(
-  { handled, duplicates = [] }: Values<typeof enqueue.reply>,
+  { handled, duplicates = [], refusal }: Values<typeof enqueue.reply>,
   offset: number,
   { requests }: Pending,
 ): Sent {
   return {
     handled: Math.max(0, Math.min(handled - offset, requests.length)),
     duplicates: duplicates.filter((at) => at >= offset && at < offset + requests.length).map((at) => at - offset),
+    refusal,
   };
 }
 

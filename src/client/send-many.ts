@@ -3,8 +3,8 @@ import type { Definition } from '../batch/definition.js';
 import { OptionError } from '../batch/errors.js';
 import { validateArgs } from '../batch/schema.js';
 import { captureTrace } from '../batch/tracing.js';
-import type { Outgoing } from '../store/runs.js';
-import type { Call, CallEncoder, CallOptions } from './call.js';
+import { type CampaignSpec, refusalError } from '../store/campaigns.js';
+import type { Call, CallEncoder, CallOptions, Prepared } from './call.js';
 import { CALL_COUNT, CALL_LENGTH } from './producer.js';
 import { GroupResult } from './results.js';
 import { overriding, type ResultSource, slotLender } from './wait.js';
@@ -14,16 +14,46 @@ interface Sender {
   readonly source: ResultSource;
   readonly encoder: CallEncoder;
   readonly task: Definition | undefined;
+  readonly campaign?: CampaignSpec;
 }
 
-/** Does the work of `delayMany()`. */
-export async function sendMany<Item, Value>(
-  { source, encoder, task }: Sender,
+/** Keeps what a caller is to be told of the requests that it sent. */
+export interface Tally<Result> {
+  /** Called in order with the requests that Redis has dealt with, and the positions of the duplicates among them. */
+  add(requests: readonly Prepared[], duplicates: readonly number[]): void;
+  result(): Result;
+}
+
+/** Makes the `GroupResult` of a `delayMany()`. */
+export function groupTally<Value>(source: ResultSource): Tally<GroupResult<Value>> {
+  const ids: string[] = [];
+  const duplicateAt = new Set<number>();
+  const overrides = new Set<boolean | undefined>();
+  return {
+    add(requests, duplicates) {
+      for (const at of duplicates) duplicateAt.add(ids.length + at);
+      for (const { id, ignoreResult } of requests) {
+        ids.push(id);
+        overrides.add(ignoreResult);
+      }
+    },
+    result() {
+      // A group has results only if each of its requests does.
+      const ignoreResult = overrides.has(true) || (overrides.has(undefined) ? undefined : false);
+      return new GroupResult(overriding(source, ignoreResult), ids, duplicateAt);
+    },
+  };
+}
+
+/** Does the work of `delayMany()` and of a campaign's `add()`. */
+export async function sendMany<Item, Result>(
+  sender: Sender,
   values: Iterable<Item> | AsyncIterable<Item>,
   toCall: (value: Item, index: number) => Call,
-): Promise<GroupResult<Value>> {
-  const bulk = new BulkSend(source, task?.maxWaiting);
-  const overrides = new Set<boolean | undefined>();
+  tally: Tally<Result>,
+): Promise<Result> {
+  const { source, encoder, task, campaign } = sender;
+  const bulk = new BulkSend(sender, tally);
 
   const addAll = async (): Promise<void> => {
     const trace = captureTrace();
@@ -31,30 +61,25 @@ export async function sendMany<Item, Value>(
     for await (const value of values) {
       const call = typeof toCall === 'function' ? toCall(value, index++) : undefined;
       if (!Array.isArray(call?.args)) {
-        const example = '(value) => ({ args: [value] })';
-        throw new OptionError(`${source.where}: delayMany() needs a function that gives each call, as in ${example}.`);
+        const [method, example] = [campaign ? 'add()' : 'delayMany()', '(value) => ({ args: [value] })'];
+        throw new OptionError(`${source.where}: ${method} needs a function that gives each call, as in ${example}.`);
       }
       const request = encoder.encode(call.args, optionsOf(call), trace);
       if (task?.schema) await validateArgs(task.schema, call.args, source.where);
-      overrides.add(request.ignoreResult);
       if (bulk.add(request)) await bulk.flush();
     }
-  };
-
-  const group = (): GroupResult<Value> => {
-    // A group has results only if each of its requests does.
-    const ignoreResult = overrides.has(true) || (overrides.has(undefined) ? undefined : false);
-    return new GroupResult(overriding(source, ignoreResult), bulk.ids, bulk.duplicateAt);
+    // Adding nothing still creates a campaign, and keeps it from being abandoned.
+    if (campaign && index === 0) await bulk.send([]);
   };
 
   try {
     // What came before a bad value is sent, since a stream cannot give it again.
     await addAll().finally(() => bulk.finish());
   } catch (error) {
-    if (error instanceof Error) Reflect.defineProperty(error, 'sent', { value: group(), configurable: true });
+    if (error instanceof Error) Reflect.defineProperty(error, 'sent', { value: tally.result(), configurable: true });
     throw error;
   }
-  return group();
+  return tally.result();
 }
 
 function optionsOf(call: Call): CallOptions | undefined {
@@ -70,23 +95,19 @@ const LONGEST_FULL_WAIT_MS = 250;
 
 /** Sends a long run of requests in order. One call is in flight while the next fills, so memory stays flat. */
 class BulkSend {
-  /** The ids that Redis has dealt with so far. */
-  readonly ids: string[] = [];
-  /** The positions of the duplicates among them. */
-  readonly duplicateAt = new Set<number>();
-  #filling: Outgoing[] = [];
+  #filling: Prepared[] = [];
   #fillingLength = 0;
   #inFlight: Promise<void> = Promise.resolve();
   #hasFailed = false;
   #nudge: NodeJS.Immediate | undefined;
 
   constructor(
-    private readonly source: ResultSource,
-    private readonly maxWaiting: number | undefined,
+    private readonly sender: Sender,
+    private readonly tally: Tally<unknown>,
   ) {}
 
   /** Adds a request. If this gives true, await `flush()` before adding more. */
-  add(request: Outgoing): boolean {
+  add(request: Prepared): boolean {
     // A source that waits for its next value must not hold back the ones before.
     if (this.#filling.length === 0) this.#nudge ??= setImmediate(() => this.flush().catch(() => {}));
     this.#filling.push(request);
@@ -105,7 +126,7 @@ class BulkSend {
     clearImmediate(this.#nudge);
     this.#nudge = undefined;
     if (this.#filling.length === 0) return;
-    this.#inFlight = this.#send(this.#filling);
+    this.#inFlight = this.send(this.#filling);
     this.#inFlight.catch(() => {
       this.#hasFailed = true;
     });
@@ -121,16 +142,18 @@ class BulkSend {
     await this.#inFlight;
   }
 
-  async #send(requests: readonly Outgoing[]): Promise<void> {
+  /** Makes one call, or more if the task is at `maxWaiting`. */
+  async send(requests: readonly Prepared[]): Promise<void> {
+    const { source, task, campaign } = this.sender;
     for (let rest = requests, waitMs = 5; ; ) {
-      const { handled, duplicates } = await this.source.transport.send(rest, this.maxWaiting);
-      for (const at of duplicates) this.duplicateAt.add(this.ids.length + at);
-      for (const { id } of rest.slice(0, handled)) this.ids.push(id);
+      const { handled, duplicates, refusal } = await source.transport.send(rest, task?.maxWaiting, campaign);
+      this.tally.add(rest.slice(0, handled), duplicates);
+      if (campaign && refusal) throw refusalError(source.taskName, campaign.name, refusal);
       if (handled === rest.length) return;
       // The backlog is at `maxWaiting`.
       rest = rest.slice(handled);
       waitMs = handled > 0 ? 5 : Math.min(waitMs * 2, LONGEST_FULL_WAIT_MS);
-      const endLoan = slotLender.getStore()?.lend(this.source.taskName);
+      const endLoan = slotLender.getStore()?.lend(source.taskName);
       await sleep(waitMs).finally(endLoan);
     }
   }

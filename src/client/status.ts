@@ -1,4 +1,5 @@
 import type { Limit } from '../batch/definition.js';
+import { type Priority, priorityOf } from '../batch/priority.js';
 import type { Trigger } from '../batch/request.js';
 import type { Rule } from '../store/rule.js';
 import { type RawPoint, readHistory, readSnapshot, type Snapshot, type StuckBatch } from '../store/snapshot.js';
@@ -30,6 +31,8 @@ export interface FlushRule {
   acksLate: boolean;
   ignoreResult: boolean;
   maxWaiting: number | null;
+  /** It is absent unless the task sets it. */
+  priority?: Priority;
   rateLimit: { requests?: string; batches?: string } | null;
 }
 
@@ -97,13 +100,14 @@ export async function status(store: TaskStore): Promise<TaskStatus> {
 
 /** A stored rule, in public terms. */
 export function toFlushRule(rule: Rule): FlushRule {
-  const { flushEvery, flushIntervalMs, requestLimit, batchLimit, maxWaiting = null, ...rest } = rule;
+  const { flushEvery, flushIntervalMs, requestLimit, batchLimit, maxWaiting = null, rank, ...rest } = rule;
   const spell = (limit: Limit | undefined): string | undefined => limit && `${limit.count}/${UNITS[limit.windowMs]}`;
   return {
     flushEvery: Number.isFinite(flushEvery) ? flushEvery : null,
     flushInterval: flushIntervalMs / 1000,
     ...rest,
     maxWaiting,
+    ...(rank && { priority: priorityOf(rank) }),
     rateLimit: requestLimit || batchLimit ? { requests: spell(requestLimit), batches: spell(batchLimit) } : null,
   };
 }

@@ -5,14 +5,15 @@ import type { Logger } from '../batch/logger.js';
 import { validateArgs } from '../batch/schema.js';
 import { captureTrace } from '../batch/tracing.js';
 import type { Broker } from '../store/broker.js';
-import { purge, steer } from '../store/scripts.js';
+import { steer } from '../store/scripts.js';
 import type { TaskStore } from '../store/task-store.js';
 import { type Call, CallEncoder, type CallOptions, looksGenerated, requestId } from './call.js';
+import { Campaign, type CampaignOptions, type CampaignPage, listCampaigns } from './campaign.js';
 import { DeadLetters } from './dead-letters.js';
 import type { PendingCalls } from './pending-calls.js';
-import { newCallerId, queueFull } from './producer.js';
+import { queueFull } from './producer.js';
 import { AsyncResult, type GroupResult } from './results.js';
-import { sendMany } from './send-many.js';
+import { groupTally, sendMany } from './send-many.js';
 import { type HistoryPoint, history, stats, status, type TaskStats, type TaskStatus } from './status.js';
 import type { Transport } from './transport.js';
 import { overriding, type ResultSource } from './wait.js';
@@ -23,6 +24,7 @@ export interface TaskContext {
   readonly broker: Broker | undefined;
   readonly transport: Transport;
   readonly timezone: string;
+  readonly resultExpiresMs: number;
   readonly logger: Logger;
   readonly pending: PendingCalls;
   /** Called when the task is given its handler. */
@@ -86,7 +88,7 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     toCall: (value: Item, index: number) => Call<Args>,
   ): Promise<GroupResult<Value>> {
     const sender = { source: this.#source, encoder: this.#encoder, task: this.#definition };
-    return this.#context.pending.trackOpenEnded(sendMany(sender, values, toCall));
+    return this.#context.pending.trackOpenEnded(sendMany(sender, values, toCall, groupTally<Value>(this.#source)));
   }
 
   /** Makes the checks that sending this request would, and sends nothing. */
@@ -135,18 +137,18 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
 
   /** Ends as REVOKED every request that is waiting or delayed now, and gives how many. */
   async purge(): Promise<number> {
-    const rule = this.#definition && { ignoreResult: this.#definition.ignoreResult };
-    return this.#operate('purge()', async (store) => {
-      const call = { caller: newCallerId(), resultMs: store.settings.resultExpiresMs, rule };
-      let [total, number] = [0, 0];
-      let cursor: string | undefined;
-      do {
-        const step = await store.run(purge, { ...call, number: ++number, cursor }, { replicated: true });
-        total += step.count;
-        cursor = step.cursor;
-      } while (cursor);
-      return total;
-    });
+    const { transport, pending } = this.#context;
+    return pending.track(transport.purge(this.#definition?.ignoreResult));
+  }
+
+  /** A handle on one of the task's campaigns. It does no I/O: the first `add()` or `seal()` creates the campaign. */
+  campaign(name: string, options: CampaignOptions = {}): Campaign<Args, Value> {
+    return new Campaign(this.#context, this.#source, this.#definition, name, options);
+  }
+
+  /** Gives a page of up to `limit` (100) of the task's campaigns, newest first. */
+  campaigns(options: { limit?: number; cursor?: string } = {}): Promise<CampaignPage> {
+    return listCampaigns(this.#source, options);
   }
 
   /** The task's failed requests. */

@@ -1,10 +1,12 @@
 import type { Broker } from '../store/broker.js';
+import type { CampaignSpec } from '../store/campaigns.js';
 import { type Found, findResults, type Result } from '../store/results.js';
 import type { Outgoing } from '../store/runs.js';
-import { forget, revoke } from '../store/scripts.js';
+import { forget, purge, revoke } from '../store/scripts.js';
 import { readSnapshot, type Snapshot } from '../store/snapshot.js';
 import type { RunOptions, TaskStore } from '../store/task-store.js';
-import { Producer, type Sent } from './producer.js';
+import { type CampaignTransport, RedisCampaigns } from './campaign-transport.js';
+import { newCallerId, Producer, type Sent } from './producer.js';
 import { ResultWatch } from './result-watch.js';
 
 /** Waits for requests to end. */
@@ -18,8 +20,9 @@ export interface Watcher {
 
 /** How one task's requests go out and their results come back: through Redis, or within the process when eager. */
 export interface Transport {
+  readonly campaigns: CampaignTransport;
   /** @param maxWaiting The task's limit, if this process knows it. */
-  send(requests: readonly Outgoing[], maxWaiting: number | undefined): Promise<Sent>;
+  send(requests: readonly Outgoing[], maxWaiting: number | undefined, campaign?: CampaignSpec): Promise<Sent>;
   /** @param withStages As for `findResults`. */
   read(ids: readonly string[], withStages: boolean): Promise<Found>;
   /** Tells the watcher once of each id that has ended or ends. It gives the way to stop. */
@@ -29,6 +32,8 @@ export interface Transport {
   /** Whether the task's workers store no results. */
   ignoresResults(): Promise<boolean>;
   revoke(id: string): Promise<boolean>;
+  /** @param ignoreResult The task's option, if this process knows it. */
+  purge(ignoreResult: boolean | undefined): Promise<number>;
   forget(id: string): Promise<void>;
   /** Resolves once nothing is left to send. */
   drain(): Promise<void>;
@@ -36,11 +41,12 @@ export interface Transport {
   close(): void;
 }
 
-// A caller whose time is up should not wait long to hear why.
-const EXPLAIN_MS = 250;
+/** A caller whose time is up should not wait long to hear why. */
+export const EXPLAIN_MS = 250;
 
 /** One task's way through Redis. */
 export class RedisTransport implements Transport {
+  readonly campaigns: RedisCampaigns;
   readonly #store: TaskStore;
   readonly #producer: Producer;
   readonly #watch: ResultWatch;
@@ -51,12 +57,13 @@ export class RedisTransport implements Transport {
     taskName: string,
   ) {
     this.#store = broker.store(taskName);
+    this.campaigns = new RedisCampaigns(broker, this.#store);
     this.#producer = new Producer(broker, this.#store);
     this.#watch = new ResultWatch(broker, this.#store);
   }
 
-  send(requests: readonly Outgoing[], maxWaiting: number | undefined): Promise<Sent> {
-    return this.#producer.send(requests, maxWaiting);
+  send(requests: readonly Outgoing[], maxWaiting: number | undefined, campaign?: CampaignSpec): Promise<Sent> {
+    return this.#producer.send(requests, maxWaiting, campaign);
   }
 
   read(ids: readonly string[], withStages: boolean): Promise<Found> {
@@ -95,7 +102,23 @@ export class RedisTransport implements Transport {
 
   async revoke(id: string): Promise<boolean> {
     const args = { id, resultMs: this.broker.settings.resultExpiresMs };
-    return (await this.#store.run(revoke, args, { replicated: true })).isRevoked;
+    const { isRevoked, hasCallback } = await this.#store.run(revoke, args, { replicated: true });
+    if (hasCallback) await this.campaigns.callBack();
+    return isRevoked;
+  }
+
+  async purge(ignoreResult: boolean | undefined): Promise<number> {
+    const rule = ignoreResult === undefined ? undefined : { ignoreResult };
+    const call = { caller: newCallerId(), resultMs: this.broker.settings.resultExpiresMs, rule };
+    let [total, number] = [0, 0];
+    let cursor: string | undefined;
+    do {
+      const step = await this.#store.run(purge, { ...call, number: ++number, cursor }, { replicated: true });
+      if (step.hasCallback) await this.campaigns.callBack();
+      total += step.count;
+      cursor = step.cursor;
+    } while (cursor);
+    return total;
   }
 
   async forget(id: string): Promise<void> {
@@ -108,6 +131,8 @@ export class RedisTransport implements Transport {
 
   close(): void {
     this.#watch.close();
+    // They look once more, by which time the connection is closed.
+    queueMicrotask(this.campaigns.waits.wake);
   }
 
   /** The task's state, if Redis gives it quickly. Calls that ask together share one look. */

@@ -60,38 +60,60 @@ export async function waitForResults(
   options: WaitOptions,
   failFast: boolean,
 ): Promise<Map<string, Result>> {
-  const { where, transport } = source;
-  const { timeout, signal } = checkOptions(`${where}: get()`, options, CHECKS);
+  const { where, transport, wereAccepted } = source;
   await requireResults(source);
-  signal?.throwIfAborted();
   const awaited = [...new Set(ids)];
   const results = new Map<string, Result>();
-  if (awaited.length === 0) return results;
-
-  const cleanups: (() => void)[] = [];
-  try {
-    return await new Promise((resolve, reject) => {
+  return waitUntil(source, options, `${where}: get()`, {
+    start(resolve, reject) {
+      if (awaited.length === 0) {
+        resolve(results);
+        return () => {};
+      }
       const onEnd = (id: string, result: Result): void => {
         results.set(id, result);
         if (failFast && result.error) reject(result.error);
         else if (results.size === awaited.length) resolve(results);
       };
-      const onAbort = (): void => reject(signal?.reason);
-      const onTimeout = async (seconds: number): Promise<void> => {
-        const id = awaited.find((id) => !results.has(id)) as string;
-        // A result that is already on its way arrives first, so even `timeout: 0` finds one that is there.
-        const reason = await transport.explainWait(id);
-        reject(new TimeoutError(`${where}: request ${id} has not ended after ${seconds} s. ${reason}`));
-      };
-      const endLoan = slotLender.getStore()?.lend(source.taskName);
+      return transport.watch(awaited, { wereAccepted, onEnd, onError: reject });
+    },
+    async explain(seconds) {
+      const id = awaited.find((id) => !results.has(id)) as string;
+      return `${where}: request ${id} has not ended after ${seconds} s. ${await transport.explainWait(id)}`;
+    },
+  });
+}
+
+/** Something to wait for. */
+interface Awaited<Value> {
+  /** It gives the way to stop. */
+  start(resolve: (value: Value) => void, reject: (error: unknown) => void): () => void;
+  /** The message for a time-out. An answer that is already on its way arrives first, so `timeout: 0` is of use. */
+  explain(seconds: number): Promise<string>;
+}
+
+/** Waits for work of a task, under a caller's options. A handler that waits lends that task its slot. */
+export async function waitUntil<Value>(
+  { taskName }: ResultSource,
+  options: WaitOptions,
+  where: string,
+  awaited: Awaited<Value>,
+): Promise<Value> {
+  const { timeout, signal } = checkOptions(where, options, CHECKS);
+  signal?.throwIfAborted();
+  const cleanups: (() => void)[] = [];
+  try {
+    return await new Promise((resolve, reject) => {
+      const endLoan = slotLender.getStore()?.lend(taskName);
       if (endLoan) cleanups.push(endLoan);
-      cleanups.push(transport.watch(awaited, { wereAccepted: source.wereAccepted, onEnd, onError: reject }));
+      cleanups.push(awaited.start(resolve, reject));
       if (signal) {
+        const onAbort = (): void => reject(signal.reason);
         signal.addEventListener('abort', onAbort);
         cleanups.push(() => signal.removeEventListener('abort', onAbort));
       }
       if (timeout !== undefined) {
-        const timer = setTimeout(onTimeout, timeout, timeout / 1000);
+        const timer = setTimeout(async () => reject(new TimeoutError(await awaited.explain(timeout / 1000))), timeout);
         cleanups.push(() => clearTimeout(timer));
       }
     });

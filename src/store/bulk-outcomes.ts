@@ -1,6 +1,6 @@
 // The short forms in which a settlement sends many outcomes, so that its script need not look at each request.
 import { type Envelope, isGeneratedId, OWN_ID } from '../batch/envelope.js';
-import { BLOCK_LENGTH } from './format.js';
+import { SERIAL_DIGITS } from './format.js';
 import { resultGroup } from './results.js';
 
 /** A block of ids, how many of them leave it, and their slots as lua/ids.lua logs them. */
@@ -15,8 +15,25 @@ export interface SentSuccesses {
   ownIds: string[];
   results: [group: string, fieldsAndValues: string[]][];
   relayed: [header: string, value: string][];
+  /** The requests that are in a campaign have no own ids or results above, and are here instead. */
+  campaigns: SentOutcomes[];
 }
 
+/** The successes of one campaign, as lua/outcomes.lua reads them. */
+interface SentOutcomes {
+  number: string;
+  count: number;
+  /** A field and then its outcome; and the length of the longest value. */
+  values: string[];
+  largest: number;
+  /** Those with no value whose ids Sheaf made. */
+  blocks: BlockLeft[];
+  /** The groups of ids whose callers are to be woken, a line each. */
+  groups: string;
+}
+
+// A block's name is all of an id but its last characters.
+const SLOT_LENGTH = '.00'.length;
 const HEX = Array.from({ length: 256 }, (_, value) => value.toString(16).padStart(2, '0'));
 
 /** Gathers requests that succeeded. */
@@ -27,12 +44,18 @@ export class Successes {
   readonly #ownIds: string[] = [];
   readonly #results = new Map<string, string[]>();
   readonly #relayed: [header: string, value: string][] = [];
+  readonly #campaigns = new Map<string, CampaignSuccesses>();
+  #lastCampaign: CampaignSuccesses | undefined;
 
   add(envelope: Envelope, value: string, isKept: boolean): void {
     const { id, flags } = envelope;
     this.#count++;
     const block = isInBlock(envelope) ? this.#blocks.add(id) : undefined;
     if (!block) this.#placed.push(id);
+    if (envelope.origin.tag.length > SERIAL_DIGITS) {
+      this.#ofCampaign(envelope.origin.tag).add(envelope, value, isKept);
+      return;
+    }
     if (flags !== '') {
       if (flags.includes(OWN_ID)) this.#ownIds.push(id);
       if (envelope.isRelayed) this.#relayed.push([envelope.header, value]);
@@ -52,6 +75,46 @@ export class Successes {
       ownIds: this.#ownIds,
       results: [...this.#results],
       relayed: this.#relayed,
+      campaigns: Array.from(this.#campaigns.values(), (campaign) => campaign.encode()),
+    };
+  }
+
+  #ofCampaign(tag: string): CampaignSuccesses {
+    if (this.#lastCampaign?.tag === tag) return this.#lastCampaign;
+    this.#lastCampaign = this.#campaigns.get(tag) ?? new CampaignSuccesses(tag);
+    this.#campaigns.set(tag, this.#lastCampaign);
+    return this.#lastCampaign;
+  }
+}
+
+/** Gathers the requests that succeeded in one lane of a campaign. */
+class CampaignSuccesses {
+  #count = 0;
+  #largest = 0;
+  readonly #values: string[] = [];
+  readonly #blocks = new Blocks();
+  readonly #groups: string[] = [];
+
+  constructor(readonly tag: string) {}
+
+  add({ id, flags }: Envelope, value: string, isKept: boolean): void {
+    this.#count++;
+    if (value === '' && isGeneratedId(flags)) this.#blocks.add(id);
+    else this.#values.push(id.slice(id.indexOf('/') + 1), `S${value}`);
+    if (value.length > this.#largest) this.#largest = value.length;
+    if (!isKept) return;
+    const group = resultGroup(id);
+    if (group !== this.#groups.at(-1)) this.#groups.push(group);
+  }
+
+  encode(): SentOutcomes {
+    return {
+      number: this.tag.slice(1, -1),
+      count: this.#count,
+      values: this.#values,
+      largest: this.#largest,
+      blocks: this.#blocks.encode(),
+      groups: this.#groups.join('\n'),
     };
   }
 }
@@ -64,8 +127,8 @@ export class Blocks {
 
   /** Gives the name of the id's block. */
   add(id: string): string {
-    if (!id.startsWith(this.#lastName)) {
-      this.#lastName = id.slice(0, BLOCK_LENGTH);
+    if (id.length !== this.#lastName.length + SLOT_LENGTH || !id.startsWith(this.#lastName)) {
+      this.#lastName = id.slice(0, -SLOT_LENGTH);
       this.#lastSlots = this.#slots.get(this.#lastName) ?? [];
       if (this.#lastSlots.length === 0) this.#slots.set(this.#lastName, this.#lastSlots);
     }
@@ -83,12 +146,12 @@ export class Blocks {
 
 /** The place in its block of an id that Sheaf made. */
 function slotOf(id: string): number {
-  const [high, low] = [id.charCodeAt(BLOCK_LENGTH + 1), id.charCodeAt(BLOCK_LENGTH + 2)];
+  const [high, low] = [id.charCodeAt(id.length - 2), id.charCodeAt(id.length - 1)];
   return (high < 97 ? high - 48 : high - 87) * 16 + (low < 97 ? low - 48 : low - 87);
 }
 
 export function isInBlock({ origin, flags }: Envelope): boolean {
-  return origin.lane === undefined && isGeneratedId(flags);
+  return origin.parkedIn === undefined && isGeneratedId(flags);
 }
 
 /** The first and the last of each stretch of consecutive numbers. */

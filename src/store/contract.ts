@@ -108,3 +108,8 @@ export function decode<Declared extends Fields>(fields: Declared, reply: unknown
   }
   return values as Values<Declared>;
 }
+
+/** Reads a list in which each name is followed by its value. */
+export function inPairs(values: readonly string[]): [name: string, value: string][] {
+  return Array.from({ length: values.length / 2 }, (_, at) => [values[2 * at] as string, values[2 * at + 1] as string]);
+}

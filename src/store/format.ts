@@ -10,13 +10,20 @@ export const KEYS = {
   absent: 'absent',
 
   stream: 'lane',
+  laneStream: 'lane:',
   parked: 'parked',
   retryAges: 'retry-ages',
   lanes: 'lanes',
-  laneCounts: 'lane-counts',
-  laneBytes: 'lane-bytes',
+  laneList: 'lane-list',
+  laneTurns: 'lane-turns',
   laneAges: 'lane-ages',
-  round: 'round',
+  laneDues: 'lane-dues',
+  buffers: 'buffers',
+  bufferCounts: 'buffer-counts',
+  bufferBytes: 'buffer-bytes',
+  bufferAges: 'buffer-ages',
+  bufferFlushes: 'buffer-flushes',
+  round: 'round:',
   locks: 'locks',
 
   blocks: 'blocks',
@@ -40,10 +47,22 @@ export const KEYS = {
   letterIds: 'letter-ids',
   letterRuns: 'letter-runs',
   letterGroups: 'letter-groups',
+  campaignLetterGroups: 'letter-groups:',
   letterErrors: 'letter-errors',
   letterErrorUses: 'letter-error-uses',
   outbox: 'outbox',
   outboxPage: 'outbox-page',
+
+  campaigns: 'campaigns',
+  campaignNames: 'campaign-names',
+  campaignOrder: 'campaign-order',
+  campaignCallbacks: 'campaign-callbacks',
+  campaignChores: 'campaign-chores',
+  campaignStops: 'campaign-stops',
+  outcomes: 'outcomes:',
+  callbacks: 'callbacks',
+  callbacksPage: 'callbacks-page',
+  callbackMarks: 'callback-marks',
 
   receipt: 'receipt:',
   celeryChunk: 'celery-chunk:',
@@ -58,6 +77,7 @@ export const KEYS = {
   wakeChannel: 'wake:',
   resultsChannel: 'results',
   outboxChannel: 'outbox',
+  campaignsChannel: 'campaigns',
 } as const;
 
 /**
@@ -67,6 +87,7 @@ export const KEYS = {
 export const META = {
   task: {
     maxWaiting: 'the limit in the stored rule, for callers that know the task only by name',
+    ruleRank: 'the priority in the stored rule, for those callers too',
     lastSerial: 'the last serial that was given out',
     seenAt: 'the time of the last change',
     clockOffset: "how far the task's clock is ahead of Redis's, which has stepped back by that much",
@@ -83,18 +104,39 @@ export const META = {
     headBytes: 'how much of the first entry has left',
   },
   parked: { largestParked: 'no parked request is larger', retried: 'members of retry-ages' },
-  lane: {
+  lanes: {
+    others: "ready requests in the other lanes of the task's own buffer",
+    othersBytes: 'their size',
+    othersStreamed: 'requests in the streams of all other lanes',
+    aside: 'ready requests in lanes that are set aside',
+    flushedUpTo: "what was ready in the task's own buffer by this time is due, since a campaign was sealed",
     due: 'parked requests of the main lane that are counted as ready',
     dueBytes: 'their size',
     nextDueAt: 'with the next field, where the requests that are not yet counted begin',
     nextDueSerial: 'see nextDueAt',
   },
-  keyed: { keyed: 'requests in the lanes of keys' },
+  turns: {
+    laneCount: 'fields of lanes',
+    lanesDueAt: 'the first `nextDueAt` of a lane that has a record and is not set aside',
+    lastTurn: 'the last turn that was given out',
+    turn: 'that of the main lane',
+  },
+  keyed: { keyed: 'requests in the buffers of keys', flushedKeys: 'members of buffer-flushes' },
+  campaigns: {
+    campaignCount: 'fields of campaigns',
+    stopping: 'members of campaign-stops',
+    resultMs: 'the `resultExpires` of the worker that settled last',
+    replayingUntil: 'a replay is under way, unless it makes no step by this time',
+  },
+  outbox: { hasCallbacks: 'the list of callbacks may not be empty' },
   select: {
     isPaused: 'no batch starts',
     flushedAt: 'what was ready by this time is due',
-    partitionGoal: 'the pass of partitioning that is under way ends at this time',
-    partitionedUpTo: 'all that was ready by this time is in the lane of its key',
+    partitionGoal: 'with a rank after it: the pass of partitioning that is under way ends at this time',
+    partitionedUpTo: 'with a rank after it: all that was ready by this time, and is that urgent, is under its key',
+    partitionCount: 'how many takes have been partitioned',
+    partitionRank: 'the rank of the most urgent request in the last of them',
+    awaitedPartition: 'less urgent keys wait for the take with this count',
   },
   takes: { lockCount: 'fields of locks', partition: 'the take that is being partitioned', partitionAt: 'since when' },
   wake: {
@@ -139,8 +181,21 @@ export const WAITING = 2;
 export const TIME_DIGITS = 13;
 export const SERIAL_DIGITS = 16;
 
-/** The name of a task's main lane. That of a key is the key as JSON, and so sorts after it. */
-export const MAIN_LANE = '!';
+/** The name of a task's own buffer. That of a key is the key as JSON, and so sorts after it. */
+export const MAIN_BUFFER = '!';
+
+/** Ends the name of a buffer's plain lane, which has normal priority and no campaign. See lua/tags.lua. */
+export const PLAIN_TAG = '2/';
+export const MAIN_LANE = MAIN_BUFFER + PLAIN_TAG;
+
+/** Parts the scores of a sorted set, such as one band for each priority. No time, count or size reaches it. */
+export const BAND = 1e14;
+
+/** The default of `abandonAfter`. */
+export const ABANDON_MS = 86_400_000;
+
+/** Starts the field of a campaign's outcomes that is about a block of ids. */
+export const BLOCK_MARK = '\t';
 
 /** Starts the line that heads each batch in a take. */
 export const BATCH_MARK = '\x1c';
@@ -164,4 +219,14 @@ export const POINT_MS = 10_000;
 export const MEMORY_PER_REQUEST = 400;
 export const MEMORY_PER_BYTE = 4;
 
-export { FOREIGN_ID, IGNORES_RESULT, KEEPS_RESULT, OWN_ID, RELAYED, RENAMED, REPLAYED } from '../batch/envelope.js';
+export {
+  FOREIGN_ID,
+  IGNORES_RESULT,
+  IN_CAMPAIGN,
+  KEEPS_RESULT,
+  OWN_ID,
+  RELAYED,
+  RENAMED,
+  REPLAYED,
+} from '../batch/envelope.js';
+export { HIGH, LOW, NORMAL } from '../batch/priority.js';

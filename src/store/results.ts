@@ -1,5 +1,6 @@
 import { decodeValue } from '../batch/codec.js';
 import { type ErrorRecord, reviveError } from '../batch/errors.js';
+import { inPairs } from './contract.js';
 import { ERROR_MARK, TIME_DIGITS } from './format.js';
 import { lookUp } from './scripts.js';
 import type { RunOptions, TaskStore } from './task-store.js';
@@ -47,14 +48,17 @@ export function isFinal(state: State): boolean {
   return state !== 'PENDING' && state !== 'STARTED' && state !== 'RETRY';
 }
 
+/** Reads a record. */
+export function parseResult(record: string, errors?: ReadonlyMap<string, string>): Result {
+  return parseOutcome(record[0], record.slice(BODY_START), errors);
+}
+
 /**
- * Reads a record.
+ * Reads the code and the body of a record.
  * @param errors The JSON of errors that are stored by themselves, by hash.
  */
-export function parseResult(record: string, errors?: ReadonlyMap<string, string>): Result {
-  const code = record[0] as StateCode;
-  const body = record.slice(BODY_START);
-  const state = STATES[code];
+export function parseOutcome(code: string | undefined, body: string, errors?: ReadonlyMap<string, string>): Result {
+  const state = STATES[code as StateCode];
   if (body === '') return { state };
   if (code === 'S') return { state, value: decodeValue(body) };
   const json = body[0] === ERROR_MARK ? errors?.get(body.slice(1)) : body;
@@ -83,8 +87,7 @@ export async function findResults(
   while (found.results.length < ids.length) {
     const page = ids.slice(found.results.length, found.results.length + PAGE_SIZE);
     const { stages, records, errors, era } = await store.run(lookUp, { withStages, ids: page }, options);
-    const errorsByHash = new Map<string, string>();
-    for (let at = 0; at < errors.length; at += 2) errorsByHash.set(errors[at] as string, errors[at + 1] as string);
+    const errorsByHash = new Map(inPairs(errors));
     for (const [at, record] of records.entries()) {
       const result: Result = record ? parseResult(record, errorsByHash) : { state: 'PENDING' };
       found.results.push(isFinal(result.state) ? result : Object.assign(result, readStage(stages[at])));

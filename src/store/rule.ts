@@ -11,13 +11,14 @@ export interface Rule {
   acksLate: boolean;
   ignoreResult: boolean;
   maxWaiting?: number;
+  rank?: number;
   requestLimit?: Limit;
   batchLimit?: Limit;
 }
 
 /** A task's rule. */
 export function ruleOf(task: Definition): Rule {
-  const { flushEvery, flushIntervalMs, flushBytes, exclusive, acksLate, ignoreResult, maxWaiting } = task;
+  const { flushEvery, flushIntervalMs, flushBytes, exclusive, acksLate, ignoreResult, maxWaiting, rank } = task;
   const { requests: requestLimit, batches: batchLimit } = task.rateLimit ?? {};
   const keyed = task.groupBy !== undefined;
   return {
@@ -29,6 +30,7 @@ export function ruleOf(task: Definition): Rule {
     acksLate,
     ignoreResult,
     maxWaiting,
+    rank,
     requestLimit,
     batchLimit,
   };

@@ -12,6 +12,8 @@ export interface Outgoing {
   /** When it becomes ready: after a wait, or at a time on Redis's clock. */
   readonly delayMs?: number;
   readonly dueAtMs?: number;
+  /** Without it, the request has the priority of its campaign or its task. */
+  readonly rank?: number;
 }
 
 /** Requests that `admit` takes in one step, and that share a stream entry. */
@@ -33,7 +35,8 @@ export function toRuns(requests: readonly Outgoing[]): Run[] {
       if (!next || length > RUN_LENGTH || !continues(first, next, lines.length)) break;
       lines.push(next.line);
     }
-    runs.push({ count: lines.length, lines: lines.join('\n'), delayMs: first.delayMs, dueAtMs: first.dueAtMs });
+    const { delayMs, dueAtMs, rank } = first;
+    runs.push({ count: lines.length, lines: lines.join('\n'), delayMs, dueAtMs, rank });
     start += lines.length;
   }
   return runs;
@@ -41,5 +44,6 @@ export function toRuns(requests: readonly Outgoing[]): Run[] {
 
 function continues(first: Outgoing, next: Outgoing, distance: number): boolean {
   if (next.flags !== first.flags || next.delayMs !== first.delayMs || next.dueAtMs !== first.dueAtMs) return false;
+  if (next.rank !== first.rank) return false;
   return next.block === first.block && (first.slot === undefined || next.slot === first.slot + distance);
 }

@@ -1,5 +1,6 @@
 // Every script on a task's keys, with its arguments and its reply. Each `entry` is a function in ./lua, which says what
 // the script does. Times are on the task's clock, unless a comment says that they are on Redis's.
+import type { CampaignAction, CampaignSpec, Refusal } from './campaigns.js';
 import { flag, json, list, number, oneOf, optional, record, rows, script, text } from './contract.js';
 import type { SentSettlement, StoredError } from './settlement.js';
 
@@ -7,7 +8,13 @@ import type { SentSettlement, StoredError } from './settlement.js';
 const CALL = { caller: text, number };
 
 /** The fields of requests that are sent together and become ready together. */
-export const RUN = { count: number, lines: text, delayMs: optional(number), dueAtMs: optional(number) };
+export const RUN = {
+  count: number,
+  lines: text,
+  delayMs: optional(number),
+  dueAtMs: optional(number),
+  rank: optional(number),
+};
 
 /** The fields of a take. `take.ts` reads them. */
 export const TAKE = {
@@ -25,18 +32,75 @@ export const TAKE = {
 /** How far Redis had got when it answered, by which a worker later knows that it went back. */
 const PROGRESS = { era: number, serial: number };
 
+const SENDING = {
+  ...CALL,
+  maxWaiting: optional(number),
+  /** How long ago a copy of these requests was sent, whose fate is unknown. */
+  sentAgoMs: optional(number),
+};
+
+const SENT = {
+  /** How many requests, from the first, were dealt with; and the positions of the duplicates among them. */
+  handled: number,
+  duplicates: optional(list<number>()),
+  isFirstCall: flag,
+  /** Why a campaign did not take the rest. */
+  refusal: optional(oneOf<Refusal>()),
+};
+
 export const enqueue = script('enqueue', {
   entry: 'admit.enqueue',
   addsWork: true,
-  args: {
-    ...CALL,
-    maxWaiting: optional(number),
-    /** How long ago a copy of these requests was sent, whose fate is unknown. */
-    sentAgoMs: optional(number),
-    runs: rows(RUN),
+  args: { ...SENDING, runs: rows(RUN) },
+  reply: SENT,
+});
+
+export const addToCampaign = script('campaign-add', {
+  entry: 'admit.add',
+  addsWork: true,
+  args: { ...SENDING, campaign: optional(json<CampaignSpec>()), runs: rows(RUN) },
+  reply: SENT,
+});
+
+export const steerCampaign = script('campaign-steer', {
+  entry: 'tend.steer',
+  /** A seal needs the whole `CampaignSpec`. */
+  args: { action: oneOf<CampaignAction | 'sweep'>(), campaign: json<Pick<CampaignSpec, 'name'>>() },
+  reply: { refusal: optional(oneOf<Refusal>()), isSweeping: flag, hasCallback: flag },
+});
+
+export const campaignChores = script('campaign-chores', {
+  entry: 'tend.chores',
+  args: {},
+  /** `sweeping` names a campaign whose sweep the caller is to go on with. */
+  reply: { hasMore: flag, sweeping: optional(text), hasCallback: flag },
+});
+
+export const readCampaigns = script('campaign-read', {
+  entry: 'tend.read',
+  args: { name: optional(text), before: optional(text), limit: number },
+  /** Each is JSON. */
+  reply: { campaigns: list(), cursor: optional(text), hasCallback: flag },
+});
+
+export const campaignOutcomes = script('campaign-outcomes', {
+  entry: 'outcomes.page',
+  args: { name: text, cursor: text },
+  /** It is empty for an unknown campaign. */
+  reply: {
+    cursor: optional(text),
+    /** A cursor is good only while this stays the same. */
+    scan: optional(text),
+    /** A field and then its value; and the hash and then the JSON of each error that they name. */
+    fields: optional(list()),
+    errors: optional(list()),
   },
-  /** How many requests, from the first, were dealt with; and the positions of the duplicates among them. */
-  reply: { handled: number, duplicates: optional(list<number>()), isFirstCall: flag },
+});
+
+export const callBack = script('call-back', {
+  entry: 'tend.callBack',
+  args: { source: text, callbacks: rows({ serial: number, line: text }) },
+  reply: {},
 });
 
 export const tick = script('tick', {
@@ -124,7 +188,7 @@ export const settle = script('settle', {
     members: list(),
   },
   /** The position of the first settlement that must be sent again in steps; and whether a take's lease had run out. */
-  reply: { refused: optional(number), isLost: flag, progress: record(PROGRESS) },
+  reply: { refused: optional(number), isLost: flag, hasCallback: flag, progress: record(PROGRESS) },
 });
 
 export const heartbeat = script('heartbeat', {
@@ -135,6 +199,7 @@ export const heartbeat = script('heartbeat', {
     wasForgotten: flag,
     shouldTake: flag,
     shouldRecover: flag,
+    shouldTend: flag,
     /** The `seenSerial`, if Redis has lost it. The worker must report. */
     lostSerial: optional(number),
   },
@@ -196,23 +261,35 @@ export const steer = script('steer', {
 export const revoke = script('revoke', {
   entry: 'steer.revoke',
   args: { id: text, resultMs: number },
-  reply: { isRevoked: flag },
+  reply: { isRevoked: flag, hasCallback: flag },
 });
 
 export const forget = script('forget', { entry: 'steer.forget', args: { id: text }, reply: {} });
 
 export const purge = script('purge', {
-  entry: 'steer.purge',
+  entry: 'purge.task',
   /** `rule` is the caller's, if it has the task's definition. */
   args: { ...CALL, resultMs: number, rule: optional(json<{ ignoreResult: boolean }>()), cursor: optional(text) },
   /** There is no cursor after the last step. */
-  reply: { count: number, cursor: optional(text) },
+  reply: { count: number, cursor: optional(text), hasCallback: flag },
 });
+
+/** Selects dead letters. */
+const SELECTION = { group: optional(text), campaign: optional(text) };
 
 export const clearDead = script('clear-dead', {
   entry: 'steer.clearDead',
-  /** With `ids`, it clears those. Otherwise it goes through all letters, or those of `group`. */
-  args: { ...CALL, replays: flag, includeMayHaveRun: flag, group: optional(text), cursor: optional(text), ids: list() },
+  /** With `ids`, it clears those. Otherwise it goes through all letters, or those that are selected. */
+  args: {
+    ...CALL,
+    ...SELECTION,
+    replays: flag,
+    includeMayHaveRun: flag,
+    cursor: optional(text),
+    /** How many ids the whole job has left, with these. */
+    idsLeft: optional(number),
+    ids: list(),
+  },
   reply: { cleared: number, skipped: number, seen: number, cursor: optional(text) },
 });
 
@@ -242,7 +319,7 @@ export const inspect = script('inspect', {
     delayed: number,
     running: number,
     dead: number,
-    /** How many keys have requests in their lane. */
+    /** How many keys have requests in their buffer. */
     keys: number,
     paused: flag,
     rateLimited: flag,
@@ -257,14 +334,14 @@ export const inspect = script('inspect', {
 export const readDead = script('read-dead', {
   entry: 'inspect.deadLetters',
   /** Reads the letter with this `id`, or else a page. */
-  args: { id: optional(text), group: optional(text), before: optional(number), limit: number },
+  args: { id: optional(text), ...SELECTION, before: optional(number), limit: number },
   /** Each letter is JSON and its line. `errors` has a hash, a group and the JSON of each error that they name. */
   reply: { letters: list<[details: string, line: string]>(), errors: list(), hasMore: flag },
 });
 
 export const deadGroups = script('dead-groups', {
   entry: 'inspect.deadGroups',
-  args: { limit: number },
+  args: { campaign: optional(text), limit: number },
   /** A group and then its count, commonest first. */
   reply: { groups: list() },
 });
@@ -278,7 +355,7 @@ export const history = script('history', {
 
 export const outboxPage = script('outbox-page', {
   entry: 'outbox.nextPage',
-  args: { worker: text, delivered: optional(text) },
+  args: { ofCallbacks: flag, worker: text, delivered: optional(text) },
   /** With no page, `waitMs` is how long it is another worker's turn, if it is. */
   reply: { stamp: optional(text), messages: optional(list()), waitMs: optional(number) },
 });

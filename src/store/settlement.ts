@@ -3,7 +3,7 @@ import { recordError } from '../batch/errors.js';
 import { keepsResult, type Outcome } from '../batch/outcome.js';
 import { FOREVER } from '../broker/deadlines.js';
 import { type BlockLeft, Blocks, formatRanges, isInBlock, type SentSuccesses, Successes } from './bulk-outcomes.js';
-import { MAIN_LANE } from './format.js';
+import { MAIN_BUFFER } from './format.js';
 import type { StateCode } from './results.js';
 import { settle } from './scripts.js';
 import { parkedMember, type Take } from './take.js';
@@ -48,7 +48,7 @@ export interface SentSettlement extends Omit<Settlement, 'take' | 'envelopes' | 
   ranges: string;
   successes: SentSuccesses;
   /** The requests that go back to a lane are among the script's `members`. */
-  lanes: [name: string, count: number, ageFromMs: number][];
+  lanes: [buffer: string, tag: string, count: number, ageFromMs: number][];
   memberCount: number;
   blocksLeft: BlockLeft[];
   steps: Step[];
@@ -73,6 +73,14 @@ interface Step {
   lostIn?: string;
 }
 
+/** The requests of a settlement that go back to one lane. */
+interface ReturningLane {
+  buffer: string;
+  tag: string;
+  members: string[];
+  ageFromMs: number;
+}
+
 /** The gap between the numbers of a take's settlements, which leaves room for their parts. */
 export const NUMBER_GAP = 100;
 
@@ -84,6 +92,8 @@ const MAX_GROUP_LENGTH = 120;
 export interface Settled {
   /** Those whose take had been lost. They are stored as far as they still can be. */
   lost: Settlement[];
+  /** They ended a campaign that has a callback. */
+  hasCallback: boolean;
   progress: { era: number; serial: number };
 }
 
@@ -103,17 +113,18 @@ export async function storeSettlements(
     });
   const firstRecovery = settlements.findIndex(({ isRecovery }) => isRecovery);
   const whole = firstRecovery < 0 ? settlements : settlements.slice(0, firstRecovery);
-  let { refused, progress } = await send(whole, false);
+  let { refused, hasCallback, progress } = await send(whole, false);
   const lost: Settlement[] = [];
   for (const settlement of settlements.slice(refused ?? whole.length)) {
     await earlier;
     for (const part of inParts(settlement)) {
       const reply = await send([part], true);
       if (reply.isLost) lost.push(settlement);
+      hasCallback ||= reply.hasCallback;
       progress = reply.progress;
     }
   }
-  return { lost, progress };
+  return { lost, hasCallback, progress };
 }
 
 /**
@@ -150,7 +161,8 @@ class SettleCall {
   #encode(settlement: Settlement, isInSteps: boolean): SentSettlement {
     const { take, number, isRecovery, envelopes, outcomes, started, counts, alone, closes } = settlement;
     const successes = new Successes();
-    const lanes = new Map<string, { members: string[]; ageFromMs: number }>();
+    const lanes = new Map<string, ReturningLane>();
+    let lane: ReturningLane | undefined;
     const blocksLeft = new Blocks();
     const steps: Step[] = [];
     envelopes.forEach((envelope, position) => {
@@ -158,9 +170,13 @@ class SettleCall {
       if (!isInSteps && outcome.kind === 'success' && typeof outcome.encoded !== 'object') {
         successes.add(envelope, outcome.encoded ?? '', keepsResult(take, envelope));
       } else if (!isInSteps && outcome.kind === 'release') {
-        const name = laneAfter(envelope, outcome);
-        const lane = lanes.get(name) ?? { members: [], ageFromMs: Infinity };
-        if (lane.members.push(parkedMember(name, envelope, lineAfter(envelope, outcome))) === 1) lanes.set(name, lane);
+        const [buffer, { tag }] = [bufferAfter(envelope, outcome), envelope.origin];
+        // Requests come one key after another, so most are for the lane of the one before.
+        if (lane?.buffer !== buffer || lane.tag !== tag) {
+          lane = lanes.get(buffer + tag) ?? { buffer, tag, members: [], ageFromMs: Infinity };
+          if (lane.members.length === 0) lanes.set(buffer + tag, lane);
+        }
+        lane.members.push(parkedMember(buffer, envelope, lineAfter(envelope, outcome)));
         lane.ageFromMs = Math.min(lane.ageFromMs, envelope.origin.ageFromMs);
         if (isInBlock(envelope)) blocksLeft.add(envelope.id);
       } else {
@@ -183,7 +199,12 @@ class SettleCall {
       // The only settlement of a take needs no record of what it ended.
       ranges: closes && number === NUMBER_GAP ? '' : formatRanges(envelopes),
       successes: successes.encode(),
-      lanes: Array.from(lanes, ([name, { members, ageFromMs }]) => [name, members.length, ageFromMs]),
+      lanes: Array.from(lanes.values(), ({ buffer, tag, members, ageFromMs }) => [
+        buffer,
+        tag,
+        members.length,
+        ageFromMs,
+      ]),
       memberCount: this.members.length - membersBefore,
       blocksLeft: blocksLeft.encode(),
       steps,
@@ -195,7 +216,7 @@ class SettleCall {
     const step: Step = {
       index,
       line: envelope.header,
-      lane: origin.lane ?? MAIN_LANE,
+      lane: (origin.parkedIn ?? MAIN_BUFFER) + origin.tag,
       serial,
       readyAt: origin.readyAtMs,
       age: origin.ageFromMs,
@@ -213,7 +234,7 @@ class SettleCall {
       case 'revoked':
         return { code: 'X', error: this.#position(outcome.error, false) };
       case 'release':
-        return { line: lineAfter(envelope, outcome), lane: laneAfter(envelope, outcome) };
+        return { line: lineAfter(envelope, outcome), lane: bufferAfter(envelope, outcome) + envelope.origin.tag };
       case 'retry': {
         const error = outcome.error === undefined ? undefined : this.#position(outcome.error);
         return { code: 'R', error, line: envelope.lineAfter({ retries: envelope.retries + 1 }), wait: outcome.delayMs };
@@ -242,8 +263,8 @@ class SettleCall {
   }
 }
 
-function laneAfter({ origin }: Envelope, { lane }: Outcome & { kind: 'release' }): string {
-  return lane ?? origin.lane ?? MAIN_LANE;
+function bufferAfter({ origin }: Envelope, { buffer }: Outcome & { kind: 'release' }): string {
+  return buffer ?? origin.parkedIn ?? MAIN_BUFFER;
 }
 
 function lineAfter(envelope: Envelope, { changes }: Outcome & { kind: 'release' }): string {

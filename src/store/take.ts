@@ -2,19 +2,34 @@ import { Envelope, type Origin, readySince } from '../batch/envelope.js';
 import type { Trigger } from '../batch/request.js';
 import type { Flushed } from '../batch/run.js';
 import type { Values } from './contract.js';
-import { BATCH_MARK, SERIAL_DIGITS, TIME_DIGITS } from './format.js';
+import { BATCH_MARK, MAIN_BUFFER, PLAIN_TAG, SERIAL_DIGITS, TIME_DIGITS } from './format.js';
 import type { TAKE } from './scripts.js';
 
 // A take is what one script call hands to a worker: one batch, or one for each of several free slots. Lua builds its
 // text from stream entries and parked requests as they are stored. A line with a tab is a request; any other is a mark:
 //
-//     <BATCH_MARK>count "a key"       starts a batch: its trigger, and its key as JSON if it has one
-//     <serial>-<ready at>[,<offset>]  comes before requests from the stream
-//     <lane><ready at><serial>[,…]    comes before a parked request (lua/parked.lua)
+//     <BATCH_MARK>count "a key"               starts a batch: its trigger, and its key as JSON if it has one
+//     <serial>-<ready at>[,<offset>[,<tag>]]  comes before requests from a stream
+//     <lane><ready at><serial>[,…]            comes before a parked request (lua/parked.lua)
 
 /** Requests that a worker holds under its lease. */
 export interface Take extends Omit<Values<typeof TAKE>, 'pieces'> {
   readonly batches: readonly Flushed[];
+}
+
+/** The id of a worker's take. */
+export function takeId(worker: string, number: number): string {
+  return `${worker}.${number}`;
+}
+
+/** The worker in the id of a take. */
+export function ownerOf(id: string): string {
+  return id.slice(0, id.lastIndexOf('.'));
+}
+
+/** The name of a key's buffer, or with no key, of the task's own. */
+export function bufferOf(key: string | undefined): string {
+  return key === undefined ? MAIN_BUFFER : JSON.stringify(key);
 }
 
 /** Reads a take. */
@@ -38,11 +53,11 @@ export function parseTake({ pieces, ...take }: Values<typeof TAKE>): Take {
   return Object.assign(take, { batches });
 }
 
-/** A request as it is parked in a lane, with the time and the serial that keep its place in the order. */
-export function parkedMember(lane: string, { origin, serial }: Envelope, line: string): string {
-  const { readyAtMs, ageFromMs, clockOffsetMs } = origin;
+/** A request as it is parked in a buffer, with the time and the serial that keep its place in the order. */
+export function parkedMember(buffer: string, { origin, serial }: Envelope, line: string): string {
+  const { tag, readyAtMs, ageFromMs, clockOffsetMs } = origin;
   const more = clockOffsetMs === 0 && ageFromMs === readyAtMs ? '' : `,${clockOffsetMs},${ageFromMs},0`;
-  return `${lane}${spellPosition(readyAtMs, serial)}${more}\n${line}`;
+  return `${buffer}${tag}${spellPosition(readyAtMs, serial)}${more}\n${line}`;
 }
 
 const ZERO = 48;
@@ -56,18 +71,22 @@ function startBatch(id: string, heading: string, envelopes: Envelope[]): Flushed
 function readStreamMark(mark: string, index: number): Origin {
   const offsetAt = SERIAL_DIGITS + TIME_DIGITS + 2;
   const readyAtMs = readNumber(mark, SERIAL_DIGITS + 1, TIME_DIGITS);
-  const clockOffsetMs = readNumber(mark, offsetAt, mark.length - offsetAt);
+  const offsetEnd = mark.endsWith('/') ? mark.lastIndexOf(',') : mark.length;
+  const clockOffsetMs = readNumber(mark, offsetAt, offsetEnd - offsetAt);
+  const tag = mark.slice(offsetEnd + 1) || PLAIN_TAG;
   const serialBase = readNumber(mark, 0, SERIAL_DIGITS) - index;
-  return { lane: undefined, readyAtMs, ageFromMs: readyAtMs, clockOffsetMs, serialBase };
+  return { parkedIn: undefined, tag, readyAtMs, ageFromMs: readyAtMs, clockOffsetMs, serialBase };
 }
 
 function readParkedMark(mark: string, index: number): Origin {
-  const laneEnd = Math.max(mark.lastIndexOf('"'), 0) + 1;
+  const laneEnd = mark.lastIndexOf('/') + 1;
+  const bufferEnd = Math.max(mark.lastIndexOf('"', laneEnd), 0) + 1;
   const moreAt = laneEnd + TIME_DIGITS + SERIAL_DIGITS;
   const readyAtMs = readNumber(mark, laneEnd, TIME_DIGITS);
   const more = moreAt < mark.length ? mark.slice(moreAt + 1).split(',') : undefined;
   return {
-    lane: mark.slice(0, laneEnd),
+    parkedIn: mark.slice(0, bufferEnd),
+    tag: mark.slice(bufferEnd, laneEnd),
     readyAtMs,
     ageFromMs: more ? Number(more[1]) : readyAtMs,
     clockOffsetMs: more ? Number(more[0]) : 0,

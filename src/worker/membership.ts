@@ -1,15 +1,15 @@
 import type { Definition } from '../batch/definition.js';
 import type { Envelope } from '../batch/envelope.js';
-import { WorkerLostError } from '../batch/errors.js';
+import { ClosedError, WorkerLostError } from '../batch/errors.js';
 import { FOREVER } from '../broker/deadlines.js';
 import { NoReplyError } from '../broker/faults.js';
 import type { Broker } from '../store/broker.js';
+import { tendCampaigns } from '../store/campaigns.js';
 import type { Values } from '../store/contract.js';
-import { MAIN_LANE } from '../store/format.js';
 import { encodeRule, ruleOf } from '../store/rule.js';
 import * as scripts from '../store/scripts.js';
 import type { StuckBatch } from '../store/snapshot.js';
-import { parseTake } from '../store/take.js';
+import { bufferOf, parseTake, takeId } from '../store/take.js';
 import type { TaskStore } from '../store/task-store.js';
 import type { Events } from './events.js';
 import type { LoopWatch } from './loop-watch.js';
@@ -81,6 +81,8 @@ export class Membership {
   #ownPartition: string | undefined;
   #recovering: Promise<void> | undefined;
   #reporting: Promise<void> | undefined;
+  #tending: Promise<void> = Promise.resolve();
+  #isTendingQueued = false;
 
   constructor(
     readonly task: Definition,
@@ -100,7 +102,7 @@ export class Membership {
   async take(offer: Offer): Promise<Taken> {
     const unanswered = this.#unanswered.shift();
     const number = unanswered ?? ++this.#lastNumber;
-    const id = `${this.worker.id}.${number}`;
+    const id = takeId(this.worker.id, number);
     const seenSerial = this.seenSerial[0] as number;
     this.#held.add(id);
     let reply: TakeReply | undefined;
@@ -127,9 +129,9 @@ export class Membership {
   }
 
   /** For a take that got nothing, or whose last outcome is in Redis. */
-  forget(takeId: string): void {
-    this.#held.delete(takeId);
-    if (this.#ownPartition === takeId) this.#ownPartition = undefined;
+  forget(id: string): void {
+    this.#held.delete(id);
+    if (this.#ownPartition === id) this.#ownPartition = undefined;
   }
 
   /** @param isChecked Redis has checked the last serial that was seen, and lost none up to it. */
@@ -166,6 +168,18 @@ export class Membership {
     return this.#recovering;
   }
 
+  /** Delivers the callbacks of the task's campaigns, and does their chores. If it fails, a heartbeat asks again. */
+  tend(): void {
+    if (this.#isTendingQueued) return;
+    this.#isTendingQueued = true;
+    this.#tending = this.#tending.then(async () => {
+      this.#isTendingQueued = false;
+      await tendCampaigns(this.worker.broker, this.store).catch((error) => {
+        if (!(error instanceof NoReplyError || error instanceof ClosedError)) this.worker.events.error(error);
+      });
+    });
+  }
+
   /** Resolves once the batches that are running now have ended. */
   async idle(): Promise<void> {
     await Promise.all(this.running.map(whenEnded));
@@ -178,10 +192,11 @@ export class Membership {
     this.#ownPartition = undefined;
     await this.#recovering;
     await this.recover();
+    await this.#tending;
   }
 
   #newTakeId(): string {
-    const id = `${this.worker.id}.${++this.#lastNumber}`;
+    const id = takeId(this.worker.id, ++this.#lastNumber);
     this.#held.add(id);
     return id;
   }
@@ -256,8 +271,7 @@ export class Membership {
       const ran = task.acksLate ? { ranUpToMs: 0 } : this.ran.encode();
       const locked = (task.exclusive ? this.running : []).map((batch) => ({ batch, holder: this.#newTakeId() }));
       const locks = locked.map(({ batch: { take, run }, holder }) => {
-        const { key } = run.flushed;
-        return { take: take.take.id, holder, name: key === undefined ? MAIN_LANE : JSON.stringify(key) };
+        return { take: take.take.id, holder, name: bufferOf(run.flushed.key) };
       });
       const args = { worker: worker.id, seenSerial: this.seenSerial[0] as number, locks, ...ran };
       const reporting = this.store.run(scripts.report, args, { ...PATIENTLY, replicated: true });

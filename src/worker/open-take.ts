@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { Envelope } from '../batch/envelope.js';
+import { type Envelope, IN_CAMPAIGN } from '../batch/envelope.js';
 import { EncodeError, WorkerLostError } from '../batch/errors.js';
 import { groupByKey } from '../batch/group.js';
 import type { Logger } from '../batch/logger.js';
@@ -8,7 +8,7 @@ import { BatchRun, type Flushed, type RunHost } from '../batch/run.js';
 import { FOREVER } from '../broker/deadlines.js';
 import { pace, refund } from '../store/scripts.js';
 import { NUMBER_GAP } from '../store/settlement.js';
-import type { Take } from '../store/take.js';
+import { bufferOf, ownerOf, type Take } from '../store/take.js';
 import type { Membership } from './membership.js';
 import { describeBatch, runBatch } from './run-batch.js';
 import { CALL_COST, type QueuedSettlement } from './settler.js';
@@ -57,13 +57,13 @@ export class OpenTake implements RunHost {
     }
   }
 
-  /** Sends each request on to the lane of its key. */
+  /** Sends each request on to the buffer of its key. */
   async partition(settled?: ReadonlySet<number>): Promise<unknown> {
     const envelopes = this.#screen(this.#openEnvelopes(settled));
     const moveOn = async (some: readonly Envelope[]): Promise<void> => {
       // One key after another, so that each settlement touches few lanes.
       for (const [key, ofKey] of await groupByKey(this.membership.task, some, this.report, this.logger)) {
-        const outcome: Outcome = { kind: 'release', lane: JSON.stringify(key) };
+        const outcome: Outcome = { kind: 'release', buffer: bufferOf(key) };
         for (const envelope of ofKey) this.report(envelope, outcome);
       }
     };
@@ -94,8 +94,7 @@ export class OpenTake implements RunHost {
     const { where } = this.membership.task;
     const { id, isPartition, acksLate } = this.take;
     const error = new WorkerLostError(
-      `${where}: worker ${id.slice(0, id.lastIndexOf('.'))} died, froze or reached its shutdown deadline while it held ` +
-        'this request.',
+      `${where}: worker ${ownerOf(id)} died, froze or reached its shutdown deadline while it held this request.`,
     );
     // This worker's stack would only mislead.
     error.stack = undefined;
@@ -228,7 +227,10 @@ export class OpenTake implements RunHost {
 
 function costOf({ line, flags }: Envelope, outcome: Outcome): number {
   if (outcome.kind === 'success') {
-    return (flags === '' ? 1 : 4) + (typeof outcome.encoded === 'string' ? outcome.encoded.length / 500 : 0);
+    return (
+      (flags === '' || flags === IN_CAMPAIGN ? 1 : 4) +
+      (typeof outcome.encoded === 'string' ? outcome.encoded.length / 500 : 0)
+    );
   }
   return (outcome.kind === 'release' ? 3 : 9) + line.length / 500;
 }

@@ -120,8 +120,9 @@ export class Settler {
     const { membership } = this;
     for (;;) {
       try {
-        const { lost, progress } = await storeSettlements(membership.store, settlements, previous);
+        const { lost, hasCallback, progress } = await storeSettlements(membership.store, settlements, previous);
         membership.noteProgress(progress);
+        if (hasCallback) membership.tend();
         for (const settlement of settlements) if (lost.includes(settlement)) settlement.onLost();
         return undefined;
       } catch (error) {

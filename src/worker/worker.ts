@@ -204,7 +204,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
     return consumer;
   }
 
-  #actOn(task: string, { wasForgotten, shouldTake, shouldRecover, lostSerial }: HeartbeatReply): void {
+  #actOn(task: string, { wasForgotten, shouldTake, shouldRecover, shouldTend, lostSerial }: HeartbeatReply): void {
     const consumer = this.#consumers.get(task);
     if (!consumer || this.#timers.length === 0) return;
     const { membership } = consumer;
@@ -214,6 +214,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
     if (lostSerial) membership.report(lostSerial).catch(this.#parts.events.error);
     if (wasForgotten || shouldTake) consumer.wake();
     if (shouldRecover) void membership.recover();
+    if (shouldTend) membership.tend();
   }
 
   /** The slow poll, for a wake that was missed or a settle that Redis lost. */

@@ -86,9 +86,7 @@ describe('groupBy', () => {
     const group = await sendAll(task, range(100));
     await task.flush();
     await group.get();
-    expect(
-      (await keysOf(redis, 'task')).filter((key) => /^(lanes|lane-|parked|round|places|blocks)/.test(key)),
-    ).toEqual([]);
+    expect((await keysOf(redis, 'task')).filter((key) => /^(buffer|parked|round|places|blocks)/.test(key))).toEqual([]);
   });
 
   test('delays, retries and revocation work under keys', async () => {

@@ -7,7 +7,7 @@ test.each([
   [{ flush_every: 5 }, 'task "send": unknown option "flush_every". Did you mean "flushEvery"?'],
   [{ flushIntervall: 5 }, 'Did you mean "flushInterval"?'],
   [{ acks_late: true }, 'Did you mean "acksLate"?'],
-  [{ priority: 1 }, 'The options are flushEvery'],
+  [{ urgency: 1 }, 'The options are flushEvery'],
   [{ flushEvery: 0 }, 'flushEvery must be a whole number of 1 or more, or Infinity, not 0'],
   [{ flushEvery: '10' }, "not '10'"],
   [{ flushInterval: -1 }, 'flushInterval must be a number of seconds or a luxon Duration'],

@@ -19,7 +19,15 @@ for _, key in ipairs(redis.call('KEYS', base:gsub('[%[%]*?\\\\]', '\\\\%0') .. '
       contents[#contents + 1] = field
       contents[#contents + 1] = value
     end
-    for i = 2, name == '${KEYS.lanes}' and #contents or 0, 2 do contents[i] = { cmsgpack.unpack(contents[i]) } end
+    local isPacked = name == '${KEYS.lanes}' or name == '${KEYS.buffers}' or name == '${KEYS.campaigns}'
+    for i = 2, isPacked and #contents or 0, 2 do
+      local values = { cmsgpack.unpack(contents[i]) }
+      for at, value in ipairs(values) do values[at] = type(value) == 'number' and string.format('%d', value) or value end
+      contents[i] = cjson.encode(values)
+    end
+    for i = 2, name:find('^${KEYS.outcomes}') and #contents or 0, 2 do
+      if contents[i - 1]:sub(1, 1) ~= '\\t' then contents[i] = contents[i]:sub(1, 18) end
+    end
     for _, entry in ipairs(name == '${KEYS.letters}' and contents or {}) do
       entry[2][10] = entry[2][10] ~= '' and cmsgpack.unpack(entry[2][10]) or ''
     end
@@ -30,11 +38,16 @@ return found`;
 
 const MAY_EXPIRE = [KEYS.error, KEYS.history, KEYS.oldClaim, KEYS.celeryChunk];
 const NEVER = 9e15;
+const BAND = 1e14;
+const [MAIN, PLAIN] = ['!', '2/'];
+const LANE_FIELDS = 'turn age due dueBytes nextDueAt nextDueSerial streamed streamedBytes largestEntry head headBytes';
 
 const pairs = (values = []) => new Map(values.flatMap((value, at) => (at % 2 ? [] : [[value, values[at + 1]]])));
 const sum = (items, measure) => items.reduce((total, item) => total + measure(item), 0);
 const sizeOf = ({ line }) => Buffer.byteLength(line) + 1;
 const stamp = (lane, at, serial) => `${lane}${String(at).padStart(13, '0')}${String(serial).padStart(16, '0')}`;
+const ageOf = (all) => all.reduce((oldest, { age }) => Math.min(oldest, age), NEVER);
+const campaignOf = (tag) => tag.slice(1, -1);
 const shortHash = (text) => createHash('sha1').update(text).digest('hex').slice(0, 12);
 
 function groupBy(items, keyOf) {
@@ -44,9 +57,9 @@ function groupBy(items, keyOf) {
 }
 
 function readMark(mark) {
-  const [, lane, readyAt, serial, age] = /^(.*[!"])(\d{13})(\d{16})(?:,\d+,(\d+),-?\d+)?$/s.exec(mark);
-  const position = lane + readyAt + serial;
-  return { lane, position, readyAt: Number(readyAt), serial: Number(serial), age: Number(age ?? readyAt) };
+  const [, buffer, tag, readyAt, serial, age] = /^(.*[!"])(\d+\/)(\d{13})(\d{16})(?:,\d+,(\d+),-?\d+)?$/s.exec(mark);
+  const [lane, position] = [buffer + tag, buffer + tag + readyAt + serial];
+  return { buffer, tag, lane, position, readyAt: Number(readyAt), serial: Number(serial), age: Number(age ?? readyAt) };
 }
 
 class Audit {
@@ -56,6 +69,16 @@ class Audit {
     this.keys = new Map(found.map(([name, , contents]) => [name, contents]));
     this.expiring = found.filter(([, expires]) => expires).map(([name]) => name);
     this.meta = this.map(KEYS.meta);
+    this.campaigns = new Map([...this.map(KEYS.campaigns)].map(([number, json]) => [number, JSON.parse(json)[0]]));
+    this.lanes = new Map(
+      [...this.map(KEYS.lanes)].map(([name, json]) => {
+        const [isAside, ...values] = JSON.parse(json);
+        return [
+          name,
+          { isAside, ...Object.fromEntries(LANE_FIELDS.split(' ').map((f, at) => [f, Number(values[at])])) },
+        ];
+      }),
+    );
   }
 
   map = (name) => pairs(this.keys.get(name));
@@ -81,53 +104,197 @@ class Audit {
     this.check(!first, `${name}: ${wrong.length} wrong, such as ${first}: ${has.get(first)}, not ${should.get(first)}`);
   }
 
-  stream() {
-    const requests = (this.keys.get(KEYS.stream) ?? []).flatMap(([id, [field, text]], at) => {
-      const [first, lines] = [Number.parseInt(id, 10), text.split('\n')];
+  /** A field of a lane's record. That of the main lane is the task's `meta`. */
+  field(lane, field) {
+    const otherwise = field === 'nextDueAt' ? NEVER : 0;
+    return lane === MAIN + PLAIN ? this.number(field, otherwise) : (this.lanes.get(lane)?.[field] ?? otherwise);
+  }
+
+  laneCounter(lane, field, real) {
+    const name = lane === MAIN + PLAIN ? `meta.${field}` : `${field} of lane ${lane}`;
+    this.check(this.field(lane, field) === real, `${name} is ${this.field(lane, field)}, and should be ${real}`);
+  }
+
+  stream(key, tag) {
+    const [buffer, lane] = [MAIN, MAIN + tag];
+    return (this.keys.get(key) ?? []).flatMap(([id, [field, text]], at) => {
+      const [[first, age], lines] = [id.split('-').map(Number), text.split('\n')];
       this.check(Number.parseInt(field, 10) === lines.length, `entry ${id} miscounts its lines`);
-      this.check(Buffer.byteLength(text) < this.number('largestEntry'), `entry ${id} is above meta.largestEntry`);
-      const all = lines.map((line, offset) => ({ line, serial: first + offset }));
-      const gone = all.filter(({ serial }) => serial < this.number('head'));
-      this.check(gone.length < all.length, `entry ${id} is before meta.head`);
-      if (at === 0) this.counter('headBytes', sum(gone, sizeOf));
+      this.check(Buffer.byteLength(text) < this.field(lane, 'largestEntry'), `entry ${id} is above largestEntry`);
+      const all = lines.map((line, offset) => ({ line, buffer, tag, lane, age, readyAt: age, serial: first + offset }));
+      const gone = all.filter(({ serial }) => serial < this.field(lane, 'head'));
+      this.check(gone.length < all.length, `entry ${id} is before the head`);
+      if (at === 0) this.laneCounter(lane, 'headBytes', sum(gone, sizeOf));
       return all.slice(gone.length);
     });
-    this.counter('streamed', requests.length);
-    this.counter('streamedBytes', sum(requests, sizeOf));
-    return requests;
   }
 
   parked() {
-    const requests = [...this.map(KEYS.parked).keys()].map((member) => {
+    return [...this.map(KEYS.parked).keys()].map((member) => {
       const markEnd = member.indexOf('\n');
       this.check(Buffer.byteLength(member) <= this.number('largestParked'), 'a member is above meta.largestParked');
       return { ...readMark(member.slice(0, markEnd)), line: member.slice(markEnd + 1) };
     });
-    const [dueAt, dueSerial] = [this.number('nextDueAt', NEVER), this.number('nextDueSerial')];
-    const isCounted = ({ readyAt, serial }) => readyAt < dueAt || (readyAt === dueAt && serial < dueSerial);
-    const due = requests.filter((request) => request.lane === '!' && isCounted(request));
-    const keyed = requests.filter(({ lane }) => lane !== '!');
-    this.check(!due.some(({ readyAt }) => readyAt > this.number('seenAt')), 'a delayed request is counted as ready');
-    this.counter('due', due.length);
-    this.counter('dueBytes', sum(due, sizeOf));
-    this.counter('keyed', keyed.length);
+  }
 
-    const retried = [...due, ...keyed].filter(({ age, readyAt }) => age !== readyAt);
+  /** Checks the lanes and the buffers, and gives all their requests. */
+  waiting() {
+    const others = this.members(KEYS.laneStream).map((tag) => this.stream(KEYS.laneStream + tag, tag));
+    this.check(!others.some((all) => all.length === 0), 'an empty stream is left');
+    this.counter('othersStreamed', others.flat().length);
+    const requests = [...this.stream(KEYS.stream, PLAIN), ...others.flat(), ...this.parked()];
+    const ready = requests.filter(({ lane, position, readyAt, serial }) => {
+      const [dueAt, dueSerial] = [this.field(lane, 'nextDueAt'), this.field(lane, 'nextDueSerial')];
+      return !position || readyAt < dueAt || (readyAt === dueAt && serial < dueSerial);
+    });
+    this.check(!ready.some(({ readyAt }) => readyAt > this.number('seenAt')), 'a delayed request is counted as ready');
+    const retried = ready.filter(({ age, readyAt }) => age !== readyAt);
     this.counter('retried', retried.length);
     const ages = retried.map(({ lane, age, serial }) => stamp(lane, age, serial));
     this.index(KEYS.retryAges, [...this.map(KEYS.retryAges).keys()], ages);
 
-    const lanes = [...groupBy(keyed, ({ lane }) => lane)];
-    const byLane = (name, some, measure) =>
-      this.index(name, this.map(name), new Map(some.map(([lane, all]) => [lane, measure(all)])));
-    const ageOf = (all) => all.reduce((oldest, { age }) => Math.min(oldest, age), NEVER);
-    const longLanes = lanes.filter(([, all]) => all.length > 1);
-    byLane(KEYS.lanes, lanes, (all) => [all.length, sum(all, sizeOf), ageOf(all)]);
-    byLane(KEYS.laneCounts, longLanes, (all) => all.length);
-    byLane(KEYS.laneBytes, longLanes, (all) => sum(all, sizeOf));
-    byLane(KEYS.laneAges, lanes, ageOf);
-    this.check(lanes.length > 0 || !this.keys.has(KEYS.round), 'a round is left, with no key');
+    const tagged = [...groupBy(requests, ({ lane }) => lane).values()]
+      .map(([first]) => first)
+      .filter(({ tag }) => tag !== PLAIN);
+    this.taggedLanes(
+      tagged,
+      groupBy(ready, ({ lane }) => lane),
+    );
+    const active = ready.filter(({ lane }) => !this.lanes.get(lane)?.isAside);
+    this.counter('aside', ready.length - active.length);
+    this.buffers(groupBy(active, ({ buffer }) => buffer));
     return requests;
+  }
+
+  /** @param lanes One request of each lane that has a tag. */
+  taggedLanes(lanes, readyIn) {
+    for (const name of [MAIN + PLAIN, ...this.lanes.keys()]) {
+      const all = readyIn.get(name) ?? [];
+      for (const [field, isParked] of [
+        ['due', true],
+        ['streamed', false],
+      ]) {
+        const some = all.filter(({ position }) => Boolean(position) === isParked);
+        this.laneCounter(name, field, some.length);
+        this.laneCounter(name, `${field}Bytes`, sum(some, sizeOf));
+      }
+    }
+    this.counter('laneCount', lanes.length);
+    const sorted = (key) => [...this.map(key).keys()];
+    this.index(
+      KEYS.lanes,
+      sorted(KEYS.lanes),
+      lanes.map(({ lane }) => lane),
+    );
+    this.index(
+      KEYS.laneList,
+      sorted(KEYS.laneList),
+      lanes.map(({ lane, tag }) => campaignOf(tag).padStart(16, '0') + lane),
+    );
+
+    const [turns, ages, dues, stops] = [[], [], new Map(), this.keys.get(KEYS.campaignStops) ?? []];
+    for (const { lane, buffer, tag } of lanes.filter(({ lane }) => this.lanes.has(lane))) {
+      const { isAside, turn, nextDueAt } = this.lanes.get(lane);
+      const { number, isPaused, closesAs, sweep } = this.campaigns.get(campaignOf(tag)) ?? {};
+      const isStopped = Boolean(isPaused) || closesAs === 'cancelled';
+      const mayLag = buffer !== MAIN && sweep && isStopped === stops.includes(number);
+      this.check(isAside === isStopped || mayLag, `lane ${lane} does not follow its campaign`);
+      this.check(closesAs !== 'cancelled' || sweep, `lane ${lane} is left of a cancelled campaign`);
+      if (nextDueAt < NEVER) dues.set(lane, nextDueAt + (isAside ? BAND : 0));
+      if (!readyIn.has(lane)) continue;
+      const age = ageOf(readyIn.get(lane));
+      this.laneCounter(lane, 'age', age);
+      ages.push(isAside ? `~${age}${lane}` : buffer + tag[0] + age + tag);
+      if (!isAside) turns.push(buffer + tag[0] + String(turn).padStart(16, '0') + tag);
+    }
+    this.index(KEYS.laneTurns, sorted(KEYS.laneTurns), turns);
+    this.index(KEYS.laneAges, sorted(KEYS.laneAges), ages);
+    this.index(KEYS.laneDues, this.map(KEYS.laneDues), dues);
+    const firstDue = [...dues.values()].reduce((first, at) => (at < BAND ? Math.min(first, at) : first), NEVER);
+    this.check(this.number('lanesDueAt', NEVER) === firstDue, `meta.lanesDueAt should be ${firstDue}`);
+  }
+
+  buffers(byName) {
+    const split = (all = []) => [all.filter(({ tag }) => tag === PLAIN), all.filter(({ tag }) => tag !== PLAIN)];
+    const [, others] = split(byName.get(MAIN));
+    this.counter('others', others.length);
+    this.counter('othersBytes', sum(others, sizeOf));
+
+    const keys = [...byName].filter(([name]) => name !== MAIN);
+    this.counter(
+      'keyed',
+      sum(keys, ([, all]) => all.length),
+    );
+    const rankOf = (all) => all.reduce((top, { tag }) => Math.min(top, Number(tag[0])), 3);
+    const records = new Map([...this.map(KEYS.buffers)].map(([name, json]) => [name, JSON.parse(json).map(Number)]));
+    const realRecords = keys.map(([name, all]) => {
+      const [plain, others] = split(all);
+      return [name, [plain.length, sum(plain, sizeOf), ageOf(all), rankOf(all), others.length, sum(others, sizeOf)]];
+    });
+    const whole = ([name, record]) => [name, record.length === 3 ? [...record, 2, 0, 0] : record.slice(0, 6)];
+    this.index(KEYS.buffers, new Map([...records].map(whole)), new Map(realRecords));
+
+    const scored = (key, some, measure) =>
+      this.index(
+        key,
+        this.map(key),
+        new Map(some.map(([name, all]) => [name, (rankOf(all) - 2) * BAND + measure(all, name)])),
+      );
+    const long = keys.filter(([, all]) => all.length > 1);
+    const flushedUpTo = (_, name) => records.get(name)?.[7] ?? 0;
+    const flushed = keys.filter(([name, all]) => ageOf(all) <= flushedUpTo(all, name));
+    scored(KEYS.bufferCounts, long, (all) => all.length);
+    scored(KEYS.bufferBytes, long, (all) => sum(all, sizeOf));
+    scored(KEYS.bufferAges, keys, ageOf);
+    scored(KEYS.bufferFlushes, flushed, flushedUpTo);
+    this.counter('flushedKeys', flushed.length);
+    this.check(keys.length > 0 || this.family(KEYS.round).length === 0, 'a round is left, with no key');
+  }
+
+  /** @param requests All that have not ended. */
+  campaignCounts(requests) {
+    const all = [...this.campaigns.values()];
+    const pendingIn = groupBy(requests, ({ tag }) => campaignOf(tag));
+    const numbers = (some) => some.map(({ number }) => number);
+    this.counter('campaignCount', all.length);
+    this.index(
+      KEYS.campaignNames,
+      this.map(KEYS.campaignNames),
+      new Map(all.map(({ name, number }) => [name, number])),
+    );
+    this.index(KEYS.campaignOrder, [...this.map(KEYS.campaignOrder).keys()], numbers(all));
+    const chores = all.filter(({ choreAt }) => choreAt).map(({ number, choreAt }) => [number, choreAt]);
+    this.index(KEYS.campaignChores, this.map(KEYS.campaignChores), new Map(chores));
+    const stopping = all.filter(({ sweep, isPaused, closesAs }) => sweep && (isPaused || closesAs === 'cancelled'));
+    this.index(KEYS.campaignStops, this.keys.get(KEYS.campaignStops) ?? [], numbers(stopping));
+    this.counter('stopping', stopping.length);
+    for (const number of [
+      ...this.members(KEYS.outcomes),
+      ...this.map(KEYS.campaignCallbacks).keys(),
+      ...pendingIn.keys(),
+    ]) {
+      this.check(number === '' || this.campaigns.has(number), `campaign ${number} has gone, and left something`);
+    }
+    this.check(!this.keys.has(KEYS.callbacks) || this.number('hasCallbacks') === 1, 'a callback would never be sent');
+
+    for (const { number, name, total, succeeded, failed, revoked, choreAt } of all) {
+      const [outcomes, pending] = [this.map(KEYS.outcomes + number), pendingIn.get(number) ?? []];
+      const ended = { S: 0, U: 0, F: 0, X: 0 };
+      for (const [field, outcome] of outcomes) {
+        if (field[0] === '\t') ended.S += sum([...outcome.matchAll(/-..(..)/g)], ([, hex]) => Number.parseInt(hex, 16));
+        else if (field[0] !== '\n') ended[outcome[0]]++;
+        if (outcome[1] === '@')
+          this.check(outcomes.has(`\n${outcome.slice(2)}`), `the error of ${name}/${field} is gone`);
+      }
+      const real = [pending.length + ended.S + ended.U + ended.F + ended.X, ended.S + ended.U, ended.F, ended.X];
+      const counts = [total, succeeded, failed, revoked];
+      this.check(String(counts) === String(real), `campaign ${name} counts ${counts}, and has ${real}`);
+      this.check(pending.length > 0 || choreAt, `campaign ${name} would never end or go`);
+      for (const id of pending.map(({ line }) => line.split('\t', 1)[0])) {
+        this.check(id.startsWith(`${name}/`), `${id} is in a lane of campaign ${name}`);
+        this.check(!outcomes.has(id.slice(name.length + 1)), `${id} is pending, and has an outcome`);
+      }
+    }
   }
 
   openRequests(takeId) {
@@ -142,7 +309,7 @@ class Audit {
     let mark = {};
     for (const line of (this.keys.get(KEYS.takeText + takeId) ?? []).flatMap((piece) => piece.split('\n'))) {
       if (line.includes('\t')) requests.push({ ...mark, line, serial: mark.serial++ });
-      else if (/^\d/.test(line)) mark = { serial: Number.parseInt(line, 10) };
+      else if (/^\d/.test(line)) mark = { serial: Number.parseInt(line, 10), tag: line.split(',')[2] ?? PLAIN };
       else if (!line.startsWith('\x1c')) mark = readMark(line);
     }
     return requests.filter((_, index) => !settled.has(index));
@@ -173,11 +340,11 @@ class Audit {
     for (const [name, text] of this.map(KEYS.blocks)) {
       const [count, base, log] = text.split(' ');
       const serials = new Map();
-      for (const [, sign, ...numbers] of log.matchAll(/([+-])(..)(..)([0-9a-f]*)/g)) {
-        const [slot, length, distance] = numbers.map((hex) => Number.parseInt(hex, 16));
+      for (const [, sign, ...parts] of log.matchAll(/([+-])(..)(..)([0-9a-f]*):?([\d/]*)/g)) {
+        const [slot, length, distance] = parts.map((hex) => Number.parseInt(hex, 16));
         for (let at = 0; at < length; at++) {
           const id = `${name}.${(slot + at).toString(16).padStart(2, '0')}`;
-          if (sign === '+') serials.set(id, Number(base) + distance + at);
+          if (sign === '+') serials.set(id, parts[3] + (Number(base) + distance + at));
           else this.check(serials.delete(id), `${id} left its block twice`);
         }
       }
@@ -185,7 +352,8 @@ class Audit {
       for (const id of serials.keys()) this.check(!indexed.has(id), `${id} is in both indexes`);
       for (const [id, serial] of serials) indexed.set(id, serial);
     }
-    const real = new Map(requests.map(({ line, position, serial }) => [line.split('\t', 1)[0], position ?? serial]));
+    const placeOf = ({ position, tag, serial }) => position ?? (tag === PLAIN ? '' : tag) + serial;
+    const real = new Map(requests.map((request) => [request.line.split('\t', 1)[0], placeOf(request)]));
     this.index('the index of ids', indexed, real);
     this.check(new Set(requests.map(({ serial }) => serial)).size === requests.length, 'two requests share a serial');
     this.check(!requests.some(({ serial }) => serial > this.number('lastSerial')), 'a serial is past meta.lastSerial');
@@ -199,9 +367,12 @@ class Audit {
     const letters = (this.keys.get(KEYS.letters) ?? []).map(([id, fields]) => {
       const { error, line, origin } = Object.fromEntries(pairs(fields));
       const group = errors.get(error)?.split('\n', 1)[0];
-      return { serial: Number.parseInt(id, 10), id: line.split('\t', 1)[0], error, group, lostIn: origin };
+      const [requestId, flags] = line.split('\t', 2);
+      const campaign = flags.includes('c') && requestId.split('/', 1)[0];
+      return { serial: Number.parseInt(id, 10), id: requestId, campaign, error, group, lostIn: origin };
     });
-    const countBy = (keyOf) => new Map([...groupBy(letters, keyOf)].map(([key, all]) => [key, all.length]));
+    const countBy = (keyOf, some = letters) =>
+      new Map([...groupBy(some, keyOf)].map(([key, all]) => [key, all.length]));
     const uses = countBy(({ error }) => error);
     this.index(KEYS.letterErrorUses, this.map(KEYS.letterErrorUses), uses);
     this.index(KEYS.letterErrors, [...errors.keys()], [...uses.keys()]);
@@ -210,6 +381,17 @@ class Audit {
       this.map(KEYS.letterGroups),
       countBy(({ group }) => group),
     );
+    const byCampaign = groupBy(
+      letters.filter(({ campaign }) => campaign),
+      ({ campaign }) => KEYS.campaignLetterGroups + shortHash(campaign),
+    );
+    for (const key of new Set([...byCampaign.keys(), ...this.family(KEYS.campaignLetterGroups)])) {
+      this.index(
+        key,
+        this.map(key),
+        countBy(({ group }) => group, byCampaign.get(key) ?? []),
+      );
+    }
     const bySerial = new Map(letters.map((letter) => [letter.serial, letter]));
     for (const [id, serial] of this.map(KEYS.letterIds)) {
       this.check(bySerial.get(Math.abs(Number(serial)))?.id === id, `${KEYS.letterIds} has ${id}, with no such letter`);
@@ -223,8 +405,12 @@ class Audit {
       this.check(found.length > 0, `the run ${run} has no letter`);
       return found;
     });
-    const real = letters.flatMap(({ serial, group, lostIn }) =>
-      [group, ...(lostIn ? [`\n${lostIn}`] : [])].map((name) => `${shortHash(String(name))} ${serial}`),
+    const real = letters.flatMap(({ serial, group, campaign, lostIn }) =>
+      [
+        group,
+        ...(campaign ? [`\t${campaign}\t`, `\t${campaign}\t${group}`] : []),
+        ...(lostIn ? [`\n${lostIn}`] : []),
+      ].map((name) => `${shortHash(String(name))} ${serial}`),
     );
     this.index(KEYS.letterRuns, listed, real);
   }
@@ -251,7 +437,9 @@ class Audit {
 export async function auditTask(client: Redis, base: string): Promise<string[]> {
   const audit = new Audit(await client.eval(READ_TASK, 1, base + KEYS.meta, base));
   if (audit.number('format') !== VERSION || audit.number('migration') !== 0) return [];
-  audit.ids([...audit.stream(), ...audit.parked(), ...audit.takes()]);
+  const requests = [...audit.waiting(), ...audit.takes()];
+  audit.ids(requests);
+  audit.campaignCounts(requests);
   audit.letters();
   audit.names();
   return audit.faults.slice(0, 10).map((fault) => `${base} ${fault}`);

@@ -170,7 +170,7 @@ function selection({ all, group }: SelectingFlags, ids: string[]): DeadLetterSel
 
 async function describeSelection(task: TaskClient, which: DeadLetterSelection): Promise<string> {
   if (which === 'all') return `${counted((await task.stats()).dead, 'dead letter')} of "${task.name}"`;
-  if (!('group' in which)) return `${counted(which.length, 'dead letter')} of "${task.name}"`;
+  if ('length' in which) return `${counted(which.length, 'dead letter')} of "${task.name}"`;
   const { items } = await task.deadLetters.list({ group: which.group, limit: 1 });
   if (items.length > 0) return `the dead letters of "${task.name}" in the group "${which.group}"`;
   throw new CommandError(

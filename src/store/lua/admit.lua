@@ -1,15 +1,17 @@
 -- The only way in. Callers, schedules, replays and Celery all add requests here, a run at a time. It owns the check of
--- own ids, `maxWaiting`, the first entry of each id in the index, and the wake.
+-- own ids, `maxWaiting`, the choice of a lane, the first entry of each id in the index, campaigns' totals and the wake.
+local campaigns = require('campaigns')
 local format = require('format')
 local ids = require('ids')
-local lane = require('lane')
+local lanes = require('lanes')
 local letters = require('letters')
 local line = require('line')
+local outcomes = require('outcomes')
 local parked = require('parked')
 local receipts = require('receipts')
 local rollback = require('rollback')
 local select = require('select')
-local stream = require('stream')
+local tags = require('tags')
 local task = require('task')
 local wake = require('wake')
 
@@ -22,18 +24,22 @@ local function announce()
   wake.announce(select.dueAfterArrival(firstReadyAt))
 end
 
-local function park(lines, readyAt, wait)
+local function park(tag, lines, readyAt, wait)
   local requests, serial = {}, task.serials(#lines)
   for i, text in ipairs(lines) do
     requests[i] = { line = text, readyAt = readyAt, serial = serial + i - 1, offset = meta.clockOffset, wait = wait }
   end
-  lane.park(format.MAIN_LANE, requests)
+  lanes.park(format.MAIN_BUFFER .. tag, requests)
 end
 
-local function placeEach(list, serial)
-  local places = {}
+-- Adds requests to the stream of a lane, and to the index. `list` has their ids, unless Sheaf made them.
+local function append(tag, count, text, readyAt, firstId, list)
+  local isPlain = tag == format.PLAIN_TAG
+  local serial = lanes.append(isPlain and meta or lanes.get(format.MAIN_BUFFER, tag), count, text, readyAt)
+  if not list then return ids.addRun(firstId, count, serial, isPlain and '' or tag) end
+  local places, spelling = {}, isPlain and '%016d' or tag .. '%016d'
   for i, id in ipairs(list) do
-    places[2 * i - 1], places[2 * i] = id, string.format('%016d', serial + i - 1)
+    places[2 * i - 1], places[2 * i] = id, string.format(spelling, serial + i - 1)
   end
   ids.place(places)
 end
@@ -56,9 +62,13 @@ end
 
 -- Checks a run whose ids Sheaf did not make. Gives the text and the ids that are let in, how many requests it dealt
 -- with, and the positions of the duplicates.
-local function screen(run, room, isOwn)
-  local list = line.ids(run.lines)
-  local areTaken = not isOwn and ids.findAll(list) or not run.isKnown and ids.areTaken(list) or {}
+local function screen(run, room, isOwn, campaign)
+  local list, areTaken = line.ids(run.lines), {}
+  if not isOwn then
+    areTaken = ids.findAll(list)
+  elseif not run.isKnown then
+    areTaken = outcomes.markTaken(list, ids.areTaken(list), campaign)
+  end
   if #list <= room and areAllNew(list, areTaken) then return run.lines, list, #list end
 
   local lines, newLines, newIds, duplicates, isSeen = line.split(run.lines), {}, {}, {}, {}
@@ -83,8 +93,9 @@ end
 -- the duplicates, from 1.
 --
 -- A run is `count` `lines` whose ids are of one kind: own, foreign, or consecutive ones that Sheaf made. It is ready
--- now, after `delayMs`, at `dueAtMs` on Redis's clock, or since `readyAt`. With `isKnown`, its own ids are not checked.
-function M.run(run, room)
+-- now, after `delayMs`, at `dueAtMs` on Redis's clock, or since `readyAt`. It may have the `rank` of a priority.
+-- With `isKnown` its requests are not new: their own ids are not checked, and their campaign's total has them already.
+function M.run(run, room, campaign)
   local readyAt, wait = run.readyAt or task.now, run.delayMs or parked.ETA
   if run.delayMs then readyAt = task.now + run.delayMs end
   if run.dueAtMs and run.dueAtMs > task.wall then readyAt = math.max(task.now, run.dueAtMs + meta.clockOffset) end
@@ -93,20 +104,21 @@ function M.run(run, room)
   local isOwn = flags ~= '' and line.has(flags, format.OWN_ID)
   local text, count, handled, duplicates, list = run.lines, math.min(run.count, math.max(room, 0)), nil, nil, nil
   if isOwn or (flags ~= '' and line.has(flags, format.FOREIGN_ID)) then
-    text, list, handled, duplicates = screen(run, room, isOwn)
+    text, list, handled, duplicates = screen(run, room, isOwn, campaign)
     count = #list
   elseif count < run.count then
     text = text:sub(1, line.fit(text, 0, count, format.NEVER) - 1)
   end
   if count == 0 then return handled or 0, 0, duplicates end
 
+  local rank = run.rank or campaign and campaign.rank or task.defaultRank()
+  local tag = (campaign or rank ~= format.NORMAL) and tags.of(rank, campaign) or format.PLAIN_TAG
   if readyAt > task.now then
-    park(line.split(text), readyAt, wait)
-  elseif list then
-    placeEach(list, stream.append(count, text, readyAt))
+    park(tag, line.split(text), readyAt, wait)
   else
-    ids.addRun(id, count, stream.append(count, text, readyAt))
+    append(tag, count, text, readyAt, id, list)
   end
+  if campaign and not run.isKnown then campaigns.count(campaign, 'total', count) end
   if list then letters.supersede(list) end
   firstReadyAt = math.min(firstReadyAt, readyAt)
   if not wake.isPending() then task.onExit(announce) end
@@ -115,20 +127,26 @@ end
 
 -- How many more requests a limit on the backlog allows.
 function M.room(maxWaiting)
-  return maxWaiting and maxWaiting - lane.backlog() or format.NEVER
+  return maxWaiting and maxWaiting - lanes.backlog() or format.NEVER
 end
 
-local function admitCall(args, isFirstCall)
+local function admitCall(args, isFirstCall, campaign)
   local room, firstSerial = M.room(args.maxWaiting or meta.maxWaiting > 0 and meta.maxWaiting), meta.lastSerial + 1
+  -- Only duplicates get through to a campaign that is sealed.
+  local isClosed = campaign and campaign.closesAs
+  if isClosed then room = 0 end
   local reply = { handled = 0, isFirstCall = isFirstCall or nil }
   for _, run in ipairs(args.runs) do
-    local handled, added, duplicates = M.run(run, room)
+    local handled, added, duplicates = M.run(run, room, campaign)
     for i = 1, duplicates and #duplicates or 0 do
       reply.duplicates = reply.duplicates or {}
       reply.duplicates[#reply.duplicates + 1] = reply.handled + duplicates[i] - 1
     end
     reply.handled, room = reply.handled + handled, room - added
-    if handled < run.count then break end
+    if handled < run.count then
+      reply.refusal = isClosed
+      break
+    end
   end
   if args.sentAgoMs then rollback.noteResend(firstSerial, task.now - args.sentAgoMs) end
   return reply
@@ -137,6 +155,21 @@ end
 -- A caller's call. One with no runs makes sure that a call of the same name will never add any.
 function M.enqueue(args)
   return receipts.once(args, admitCall)
+end
+
+local function addToCampaign(args, isFirstCall)
+  local campaign, refusal = campaigns.open(args.campaign)
+  if not campaign then return { handled = 0, refusal = refusal, isFirstCall = isFirstCall } end
+  if not campaign.closesAs then
+    campaign.addedAt = task.now
+    campaigns.change(campaign)
+  end
+  return admitCall(args, isFirstCall, campaign)
+end
+
+-- The same for the requests of a campaign, which it creates if need be.
+function M.add(args)
+  return receipts.once(args, addToCampaign)
 end
 
 return M

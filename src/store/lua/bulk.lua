@@ -29,6 +29,28 @@ function M.read(command, key, values)
   return found
 end
 
+-- Reads the fields of a hash that are not `loaded` yet, and puts there what `parse(name, value)` makes of each.
+function M.load(key, names, loaded, parse)
+  local missing = {}
+  for _, name in ipairs(names) do
+    missing[#missing + 1] = not loaded[name] and name or nil
+  end
+  for i, value in ipairs(M.read('HMGET', key, missing)) do
+    loaded[missing[i]] = parse(missing[i], value)
+  end
+end
+
+function M.addPair(list, first, second)
+  local length = #list
+  list[length + 1], list[length + 2] = first, second
+end
+
+-- The lowest score in a sorted set that is `least` or more.
+function M.firstFrom(key, least)
+  local found = call('ZRANGE', key, M.digits(least), '+inf', 'BYSCORE', 'LIMIT', '0', '1', 'WITHSCORES')
+  return tonumber(found[2]) or format.NEVER
+end
+
 -- The first member of a sorted set, and its score.
 function M.first(key)
   local found = call('ZRANGE', key, '0', '0', 'WITHSCORES')

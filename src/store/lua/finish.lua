@@ -1,18 +1,22 @@
--- The only way out. A request that has left its lane ends here, whoever ends it: its worker, a recovery, a revoke or a
--- purge. It owns results, dead letters, the removal of the id from the index, its claim, the outbox and the counts.
+-- The only way out. A request that has left its lane ends here, whoever ends it: its worker, a recovery, a revoke, a
+-- purge or a cancel. It owns results, dead letters, the removal of the id from the index, its claim, the outbox, and
+-- the counts of the task and of the request's campaign.
 --
 -- An `ending` has a `code` (store/results.ts), a `value` or an `error`, and `keepsResult`. A failure also has what
 -- `letters.add` takes.
+local campaigns = require('campaigns')
 local format = require('format')
 local history = require('history')
 local ids = require('ids')
 local letters = require('letters')
 local line = require('line')
 local outbox = require('outbox')
+local outcomes = require('outcomes')
 local results = require('results')
 local task = require('task')
 
 local M = {}
+local meta = task.meta
 
 local COUNTED_AS = { S = 'succeeded', U = 'succeeded', F = 'failed', R = 'retried', X = 'revoked' }
 
@@ -43,9 +47,16 @@ end
 -- Only a failure needs more of `request.line` than its header.
 function M.request(request, ending, resultMs)
   local id, flags = line.header(request.line)
+  local campaign = request.lane and campaigns.ofLane(request.lane)
   ids.drop(id)
-  if line.has(flags, format.OWN_ID) then ids.claim(id, resultMs) end
   if ending.code == 'F' then letters.add(request, ending) end
+  if campaign then
+    outcomes.add(campaign, id, ending)
+    if ending.keepsResult then results.announceId(id) end
+    campaigns.count(campaign, COUNTED_AS[ending.code], 1)
+    return history.add(COUNTED_AS[ending.code], 1)
+  end
+  if line.has(flags, format.OWN_ID) then ids.claim(id, resultMs) end
   M.publish(id, flags, ending, resultMs)
 end
 
@@ -67,7 +78,18 @@ function M.successes(run, resultMs)
     local id, flags = line.header(relayed[1])
     relay(id, flags, head .. relayed[2])
   end
+  for _, part in ipairs(run.campaigns) do
+    local campaign = campaigns.get(part.number)
+    outcomes.addAll(campaign, part)
+    if part.groups ~= '' then results.announce(part.groups) end
+    campaigns.count(campaign, 'succeeded', part.count)
+  end
   history.add('succeeded', run.count)
+end
+
+-- Ends the campaigns whose last requests this script has ended. Gives true if a callback is to be delivered.
+function M.endCampaigns()
+  return meta.campaignCount > 0 and campaigns.save()
 end
 
 local function revokedError(why)
@@ -79,14 +101,21 @@ function M.revoked()
   return { code = 'X', error = revokedError('revoked'), keepsResult = true }
 end
 
+function M.cancelled()
+  return { code = 'X', error = revokedError('cancelled with its campaign'), keepsResult = true }
+end
+
 function M.keepsResult(flags, ignoreResult)
   return line.has(flags, format.KEEPS_RESULT) or not (ignoreResult or line.has(flags, format.IGNORES_RESULT))
 end
 
-function M.purge(request, ignoreResult, resultMs)
-  local _, flags = line.header(request.line)
-  local ending = { code = 'X', error = revokedError('purged'), keepsResult = M.keepsResult(flags, ignoreResult) }
-  M.request(request, ending, resultMs)
+-- Gives a function that gives the ending of each request of a purge.
+function M.purged(ignoreResult)
+  local error = revokedError('purged')
+  return function(request)
+    local _, flags = line.header(request.line)
+    return { code = 'X', error = error, keepsResult = M.keepsResult(flags, ignoreResult) }
+  end
 end
 
 -- Keeps a message that was never admitted as a dead letter, and tells its callers outside Sheaf why.
@@ -102,6 +131,10 @@ end
 function M.undo(letter)
   letters.remove(letter)
   results.delete(letter.id)
+  local campaign = campaigns.ofLane(letter.tag)
+  if not campaign then return end
+  outcomes.remove(campaign, letter.id)
+  campaigns.count(campaign, 'failed', -1)
 end
 
 return M

@@ -2,7 +2,7 @@
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
-local lane = require('lane')
+local lanes = require('lanes')
 local task = require('task')
 
 local M = {}
@@ -18,7 +18,7 @@ end
 
 local function save()
   local key, point = keyOf(task.wall / MINUTE_MS), string.format('%d:', task.wall % MINUTE_MS / format.POINT_MS)
-  if call('HSET', key, point .. 'waiting', bulk.digits(lane.waiting())) == 1 then call('EXPIRE', key, KEPT_SECONDS) end
+  if call('HSET', key, point .. 'waiting', bulk.digits(lanes.waiting())) == 1 then call('EXPIRE', key, KEPT_SECONDS) end
   for name, count in pairs(counts) do
     call('HINCRBY', key, point .. name, bulk.digits(count))
   end

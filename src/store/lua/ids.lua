@@ -1,12 +1,15 @@
 -- Which ids Sheaf holds, and where each request is. An id is here from `admit` until `finish`, and at no other time.
 --
--- `places` has a field for each parked request, with its position, and for each request in the stream whose id Sheaf
--- did not make, with its serial. Taking a request changes nothing here: one that has left its place is in a take.
+-- `places` has a field for each parked request, with its position, and for each request in a stream whose id Sheaf did
+-- not make, with the tag of its lane, unless that is plain, and its serial. Taking a request changes nothing here: one
+-- that has left its place is in a take.
 --
 -- That would cost the common request too much, so the ids that Sheaf makes come in blocks of 100, and `blocks` has one
--- field for all of a block's requests that are in the stream or were taken from it:
+-- field for all of a block's requests that are in a stream or were taken from one:
 --
 --     <how many> <a serial> then any number of  +<slot><count><serial, less that one>  and  -<slot><count>, in hex
+--
+-- A run that is not in the main lane ends in a colon and the tag of its lane.
 --
 -- An own id stays taken for a while after its request has ended. That is its claim.
 local bulk = require('bulk')
@@ -19,14 +22,15 @@ local call, meta = redis.call, task.meta
 
 local CLAIMS_PER_RUN = 500
 local GENERATED_LENGTH = format.BLOCK_LENGTH + 3
+local DOT, SLASH = 46, 47
 
 local blocks, newClaims, claimMs = {}, nil, nil
 
--- Gives the block and the slot of an id that has the form of Sheaf's own.
+-- Gives the block and the slot of an id that has the form of Sheaf's own, which may follow the name of a campaign.
 function M.slotOf(id)
-  if #id ~= GENERATED_LENGTH then return nil end
-  local name, slot = id:match('^([0-9a-f]+)%.([0-9a-f][0-9a-f])$')
-  return name, name and tonumber(slot, 16)
+  if #id ~= GENERATED_LENGTH and id:byte(-GENERATED_LENGTH - 1) ~= SLASH then return nil end
+  local slot = id:match('^[0-9a-f]+%.([0-9a-f][0-9a-f])$', -GENERATED_LENGTH)
+  return slot and id:sub(1, -4), slot and tonumber(slot, 16)
 end
 
 -- Gives how many ids a block holds, the serial that its log counts from, and the log.
@@ -56,18 +60,18 @@ local function saveBlocks()
   end
 end
 
--- Reads a block for a script that looks up single ids. `serials` has the serial of each slot that is held.
+-- Reads a block for a script that looks up single ids. `serials` and `tags` have each slot that is held.
 local function blockNamed(name)
   if blocks[name] then return blocks[name] end
   local count, base, log = readBlock(name)
-  local serials = {}
-  for sign, slot, length, distance in log:gmatch('([+-])(%x%x)(%x%x)(%x*)') do
+  local serials, tags = {}, {}
+  for sign, slot, length, distance, tag in log:gmatch('([+-])(%x%x)(%x%x)(%x*):?([%d/]*)') do
     slot, distance = tonumber(slot, 16), sign == '+' and tonumber(distance, 16)
     for i = 0, tonumber(length, 16) - 1 do
-      serials[slot + i] = distance and base + distance + i or nil
+      serials[slot + i], tags[slot + i] = distance and base + distance + i or nil, tag
     end
   end
-  blocks[name] = { count = count, base = base, log = log, serials = serials, left = {} }
+  blocks[name] = { count = count, base = base, log = log, serials = serials, tags = tags, left = {} }
   return blocks[name]
 end
 
@@ -79,34 +83,42 @@ local function serialInBlock(id)
   return block.serials[slot], block, slot
 end
 
--- Notes a run of consecutive ids that Sheaf made, by its first id and serial.
-function M.addRun(id, count, serial)
-  local name, slot = id:sub(1, format.BLOCK_LENGTH), id:sub(format.BLOCK_LENGTH + 2)
+-- Notes a run of consecutive ids that Sheaf made, by its first id and serial. `tag` is empty in the main lane.
+function M.addRun(id, count, serial, tag)
+  local name, slot, tail = id:sub(1, -4), id:sub(-2), tag == '' and tag or ':' .. tag
   -- What this script has read of the block is about to be out of date.
   if blocks[name] then saveBlock(name) end
   local held, base, log = readBlock(name)
   -- A run that follows straight on from a block's only run joins it, which keeps the log short.
-  if #log == #'+00000' and serial == base + held and tonumber(slot, 16) == tonumber(log:sub(2, 3), 16) + held then
-    return writeBlock(name, held + count, base, string.format('%s%02x0', log:sub(1, 3), held + count))
+  local follows = serial == base + held and log:sub(#'+00000' + 1) == tail
+  if follows and tonumber(slot, 16) == tonumber(log:sub(2, 3), 16) + held then
+    return writeBlock(name, held + count, base, string.format('%s%02x0%s', log:sub(1, 3), held + count, tail))
   end
   base = held > 0 and base or serial
-  writeBlock(name, held + count, base, log .. string.format('+%s%02x%x', slot, count, serial - base))
+  writeBlock(name, held + count, base, log .. string.format('+%s%02x%x%s', slot, count, serial - base, tail))
 end
 
--- Takes an id and then its position or serial, for each of some requests.
+-- Takes an id and then its place, for each of some requests.
 function M.place(values)
   bulk.write('HSET', keys.places, values)
 end
 
-local function toPlace(id, text)
-  if not text then
-    local serial = serialInBlock(id)
-    return serial and { serial = serial } or false
-  end
-  return { serial = tonumber(text:sub(-format.SERIAL_DIGITS)), position = not text:find('^%d') and text or nil }
+local function inStream(serial, tag)
+  return { serial = serial, tag = tag ~= '' and tag or format.PLAIN_TAG }
 end
 
--- Gives the `serial` of an id's request, and its `position` if it was parked; or false, if Sheaf does not hold it.
+local function toPlace(id, text)
+  if not text then
+    local serial, block, slot = serialInBlock(id)
+    return serial and inStream(serial, block.tags[slot]) or false
+  end
+  local serial = tonumber(text:sub(-format.SERIAL_DIGITS))
+  if text:find('^%d') then return inStream(serial, text:sub(1, -format.SERIAL_DIGITS - 1)) end
+  return { serial = serial, position = text }
+end
+
+-- Gives the `serial` of an id's request, and its `position` if it was parked or else the `tag` of its lane; or false,
+-- if Sheaf does not hold it.
 function M.find(id)
   return toPlace(id, call('HGET', keys.places, id))
 end
@@ -114,8 +126,8 @@ end
 function M.findAll(list)
   local places = bulk.read('HMGET', keys.places, list)
   for i, id in ipairs(list) do
-    -- Most ids that are looked up in bulk are new, and too long or short to be in a block.
-    if places[i] or #id == GENERATED_LENGTH then places[i] = toPlace(id, places[i]) end
+    -- Most ids that are looked up in bulk are new, and lack the dot of one that is in a block.
+    if places[i] or id:byte(-3) == DOT then places[i] = toPlace(id, places[i]) end
   end
   return places
 end

@@ -1,10 +1,10 @@
 -- The scripts that only read. None costs more with a larger backlog.
+local buffers = require('buffers')
 local bulk = require('bulk')
 local format = require('format')
 local ids = require('ids')
-local keyed = require('keyed')
 local keys = require('keys')
-local lane = require('lane')
+local lanes = require('lanes')
 local letters = require('letters')
 local parked = require('parked')
 local results = require('results')
@@ -28,11 +28,9 @@ end
 
 function M.counts()
   -- After Redis's clock has stepped back, a delayed request may look due and not be.
-  if meta.clockOffset > 0 then lane.catchUp() end
-  local waiting, running, partitioning = lane.waiting(), 0, 0
-  local oldest = math.min(lane.oldest(), keyed.oldestAge())
-  local delayed = meta.nextDueAt <= task.now and lane.nextDelayed(0)
-  if delayed then oldest = math.min(oldest, delayed.readyAt) end
+  if meta.clockOffset > 0 then lanes.catchUp() end
+  local waiting, running, partitioning = lanes.allWaiting(), 0, 0
+  local oldest = waiting > 0 and buffers.oldestAnywhere() or format.NEVER
   for id, take in pairs(takes.all()) do
     if id == meta.partition then
       partitioning, oldest = take.count, math.min(oldest, take.count > 0 and take.oldest or oldest)
@@ -45,10 +43,10 @@ function M.counts()
     nowMs = task.now,
     clockOffsetMs = meta.clockOffset,
     waiting = waiting + partitioning,
-    delayed = lane.backlog() - waiting,
+    delayed = lanes.backlog() - waiting,
     running = running + meta.oldRunning,
     dead = letters.count(),
-    keys = call('ZCARD', keys.laneAges),
+    keys = call('ZCARD', keys.bufferAges),
     paused = meta.isPaused == 1,
     rateLimited = wake.isRateLimited(),
     oldestReadyAtMs = oldest <= task.now and oldest or nil,
@@ -62,7 +60,7 @@ local function stageOf(id, place)
   local member = place.position and parked.at(place.position)
   local dueAt = member and parked.dueAt(parked.parse(member))
   if dueAt then return dueAt > task.now and dueAt - meta.clockOffset or 'waiting' end
-  if lane.holds(place) then return 'waiting' end
+  if lanes.holds(place) then return 'waiting' end
   for _, request in ipairs(takes.beingPartitioned(id)) do
     if request.serial == place.serial then return 'waiting' end
   end
@@ -109,11 +107,12 @@ end
 -- Reads one dead letter, or a page of them, newest first. A page of large letters is cut short.
 function M.deadLetters(args)
   local reply, isSent, bytes = { letters = {}, errors = {} }, {}, 0
+  local selection = letters.selection(args.group, args.campaign)
   local letter
   if args.id then
     letter = letters.named(args.id)
   else
-    letter = letters.before(args.before or format.NEVER, args.group)
+    letter = letters.before(args.before or format.NEVER, selection)
   end
   while letter and #reply.letters < args.limit and bytes < bulk.MOST_BYTES do
     local text, hash = letter.line, letter.errorHash
@@ -132,14 +131,14 @@ function M.deadLetters(args)
       reply.errors[at + 1], reply.errors[at + 2], reply.errors[at + 3] = hash, error.group, error.json
       isSent[hash], bytes = true, bytes + #error.json
     end
-    letter = not args.id and letters.before(letter.serial, args.group)
+    letter = not args.id and letters.before(letter.serial, selection)
   end
   reply.hasMore = letter and true
   return reply
 end
 
 function M.deadGroups(args)
-  return { groups = call('ZRANGE', keys.letterGroups, '0', args.limit - 1, 'REV', 'WITHSCORES') }
+  return { groups = call('ZRANGE', letters.groupsKey(args.campaign), '0', args.limit - 1, 'REV', 'WITHSCORES') }
 end
 
 return M

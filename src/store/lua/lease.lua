@@ -1,11 +1,12 @@
 -- Workers and their leases. A worker has one lease for all its takes of a task. A separate thread renews it, so a
 -- handler that blocks the event loop does not lose its batch.
+local buffers = require('buffers')
 local bulk = require('bulk')
+local campaigns = require('campaigns')
 local history = require('history')
 local ids = require('ids')
-local keyed = require('keyed')
 local keys = require('keys')
-local lane = require('lane')
+local lanes = require('lanes')
 local letters = require('letters')
 local receipts = require('receipts')
 local rollback = require('rollback')
@@ -103,11 +104,12 @@ function M.heartbeat(args)
   if args.isBlocked then wake.passOn(args.worker) end
   offerSlowPartition()
   -- A backlog that nothing settles, as under a pause, still shows in the history.
-  if lane.waiting() > 0 then history.noteBacklog() end
+  if lanes.waiting() > 0 then history.noteBacklog() end
   return {
     wasForgotten = wasForgotten,
     shouldTake = args.isBlocked or meta.isHeld == 1 or wake.isOverdue(),
     shouldRecover = M.hasOrphan(),
+    shouldTend = campaigns.needTending(),
     lostSerial = mustReport and args.seenSerial or nil,
   }
 end
@@ -131,7 +133,7 @@ function M.poll(args)
   for _, id in ipairs(args.held) do
     isHeld[id] = true
   end
-  local endedBefore = math.min(task.now, lane.oldest(), meta.nextDueAt, keyed.oldestAge())
+  local endedBefore = math.min(task.now, buffers.oldestAnywhere())
   for id, take in pairs(takes.all()) do
     local owner, number = takes.ownerOf(id)
     if owner == args.worker and number <= args.lastNumber and not isHeld[id] then takes.orphan(id) end

@@ -2,12 +2,14 @@
 -- stored once for all the letters that have it.
 --
 -- `letterIds` gives the serial of an id's newest letter, with a minus once the id has been accepted again. An older
--- letter is named `<id>#<serial>`. `letterRuns` lists, for each group and each lost take, the runs of consecutive
--- serials that are its letters: `<hash of the name><first><last>`.
+-- letter is named `<id>#<serial>`. `letterRuns` lists, for each selection and each lost take, the runs of
+-- consecutive serials that are its letters: `<hash of the name><first><last>`. A selection is a group, a campaign, or
+-- one group within a campaign.
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
 local line = require('line')
+local tags = require('tags')
 local task = require('task')
 
 local M = {}
@@ -64,6 +66,26 @@ local function lossName(takeId)
   return '\n' .. takeId
 end
 
+-- The name of a selection. With neither part, there is none.
+function M.selection(group, campaign)
+  return campaign and '\t' .. campaign .. '\t' .. (group or '') or group
+end
+
+-- The sorted set that counts letters by group, among all or in one campaign.
+function M.groupsKey(campaign)
+  return campaign and keys.campaignLetterGroups .. hashOf(campaign) or keys.letterGroups
+end
+
+-- The selections that a request's letter is in, and the sets that count it.
+local function indexesOf(text, group)
+  local campaign = line.campaign(text)
+  if not campaign then return { group }, { keys.letterGroups } end
+  return { group, M.selection(nil, campaign), M.selection(group, campaign) }, {
+    keys.letterGroups,
+    M.groupsKey(campaign),
+  }
+end
+
 -- Gives the `group` and the `json` of an error.
 function M.error(hash)
   if not errors[hash] then
@@ -84,17 +106,23 @@ function M.add(request, failure)
   -- Only a provisional letter can go back to its old place.
   local origin = lostIn and cmsgpack.pack(lostIn, request.lane, request.serial, request.age, request.offset) or ''
   local readyAt, failedAt = bulk.digits(request.readyAt - request.offset), bulk.digits(failure.at or task.wall)
+  local _, tag = tags.split(request.lane or format.MAIN_LANE)
   -- stylua: ignore
   call('XADD', keys.letters, bulk.digits(serial), 'error', error.hash, 'failedAt', failedAt, 'readyAt', readyAt,
-    'mayHaveRun', failure.mayHaveRun and '1' or '0', 'origin', origin, 'line', request.line)
+    'mayHaveRun', failure.mayHaveRun and '1' or '0', 'origin', origin, 'line', request.line, 'tag', tag)
   call('HSET', keys.letterIds, (line.header(request.line)), bulk.digits(serial))
-  call('ZINCRBY', keys.letterGroups, '1', error.group)
-  addToRun(error.group, serial)
+  local selections, groupKeys = indexesOf(request.line, error.group)
+  for _, key in ipairs(groupKeys) do
+    call('ZINCRBY', key, '1', error.group)
+  end
+  for _, selection in ipairs(selections) do
+    addToRun(selection, serial)
+  end
   if lostIn then addToRun(lossName(lostIn), serial) end
 end
 
 local function parse(entry)
-  local _, errorHash, _, failedAt, _, readyAt, _, mayHaveRun, _, origin, _, text = unpack(entry[2])
+  local _, errorHash, _, failedAt, _, readyAt, _, mayHaveRun, _, origin, _, text, _, tag = unpack(entry[2])
   local id, serial = line.header(text), tonumber(entry[1]:match('^%d+'))
   local newest = tonumber(call('HGET', keys.letterIds, id)) or 0
   local letter = {
@@ -102,6 +130,7 @@ local function parse(entry)
     name = math.abs(newest) == serial and id or string.format('%s#%d', id, serial),
     serial = serial,
     line = text,
+    tag = tag,
     errorHash = errorHash,
     failedAt = tonumber(failedAt),
     readyAt = tonumber(readyAt),
@@ -152,48 +181,51 @@ function M.remove(letter)
     call('HDEL', keys.letterErrorUses, letter.errorHash)
     call('HDEL', keys.letterErrors, letter.errorHash)
   end
-  dropRunIfEmpty(group, letter.serial)
-  if letter.lostIn then dropRunIfEmpty(lossName(letter.lostIn), letter.serial) end
-  if call('ZINCRBY', keys.letterGroups, '-1', group) == '0' then
-    call('ZREM', keys.letterGroups, group)
-    if call('XLEN', keys.letters) == 0 then call('DEL', keys.letters) end
+  local selections, groupKeys = indexesOf(letter.line, group)
+  for _, selection in ipairs(selections) do
+    dropRunIfEmpty(selection, letter.serial)
   end
+  if letter.lostIn then dropRunIfEmpty(lossName(letter.lostIn), letter.serial) end
+  for _, key in ipairs(groupKeys) do
+    if call('ZINCRBY', key, '-1', group) == '0' then call('ZREM', key, group) end
+  end
+  if M.count() == 0 then call('DEL', keys.letters) end
 end
 
 function M.count()
   return call('XLEN', keys.letters)
 end
 
--- The oldest letter after a serial, among all or in one group.
-function M.after(serial, group)
+-- The oldest letter after a serial, among all or in one selection.
+function M.after(serial, selection)
   local from, to = serial + 1, '+'
-  local run = group and runUpTo(group, from)
+  local run = selection and runUpTo(selection, from)
   while true do
     local entry
     if run then
       local first, last = boundsOf(run)
       from, to = math.max(from, first), bulk.digits(last)
     end
-    if run or not group then entry = call('XRANGE', keys.letters, bulk.digits(from), to, 'COUNT', '1')[1] end
-    if entry or not group then return entry and parse(entry) end
-    local hash = hashOf(group)
+    if run or not selection then entry = call('XRANGE', keys.letters, bulk.digits(from), to, 'COUNT', '1')[1] end
+    if entry or not selection then return entry and parse(entry) end
+    local hash = hashOf(selection)
     run = call('ZRANGEBYLEX', keys.letterRuns, '(' .. (run or hash), '(' .. hash .. ':', 'LIMIT', '0', '1')[1]
     if not run then return nil end
   end
 end
 
--- The newest letter before a serial, among all or in one group.
-function M.before(serial, group)
+-- The newest letter before a serial, among all or in one selection.
+function M.before(serial, selection)
   while true do
     local from, to = serial - 1, 0
-    if group then
-      local run = runUpTo(group, from)
+    if selection then
+      local run = runUpTo(selection, from)
       if not run then return nil end
       local first, last = boundsOf(run)
       from, to = math.min(from, last), first
     end
     local entry = call('XREVRANGE', keys.letters, bulk.digits(from), bulk.digits(to), 'COUNT', '1')[1]
-    if entry or not group then return entry and parse(entry) end
+    if entry or not selection then return entry and parse(entry) end
     serial = to
   end
 end

@@ -12,6 +12,12 @@ function M.has(flags, flag)
   return flags:find(flag, 1, true) ~= nil
 end
 
+-- The name of a request's campaign, as it starts the id.
+function M.campaign(line)
+  local id, flags = M.header(line)
+  return M.has(flags, format.IN_CAMPAIGN) and id:match('^[^/]*') or nil
+end
+
 -- Splits text of one line or more.
 function M.split(text)
   local lines, from = {}, 1

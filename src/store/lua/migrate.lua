@@ -11,7 +11,7 @@ local finish = require('finish')
 local format = require('format')
 local ids = require('ids')
 local keys = require('keys')
-local lane = require('lane')
+local lanes = require('lanes')
 local letters = require('letters')
 local line = require('line')
 local parked = require('parked')
@@ -83,7 +83,7 @@ local function park(name, text, readyAt, age, wait)
   if not converted then return end
   local request = { line = converted, readyAt = readyAt, serial = task.serials(1), offset = 0, wait = wait }
   request.age = age and math.min(age, readyAt)
-  lane.park(name, { request })
+  lanes.park(name, { request })
   letters.supersede({ id })
 end
 
@@ -156,7 +156,7 @@ local function moveLostTake()
     end
     for _, text in ipairs(line.split(piece)) do
       if text:sub(1, 1) == '\28' then
-        take.lane = text:match(' (.*)') or format.MAIN_LANE
+        take.lane = (text:match(' (.*)') or format.MAIN_BUFFER) .. format.PLAIN_TAG
       elseif text:sub(1, 1) == '\29' then
         take.readyAt = tonumber(text:match('%d+'))
       else
@@ -194,7 +194,7 @@ local function moveKey()
     local element = call('LPOP', old('key:' .. key))
     if not element then return call('ZREM', old('key-ages'), key) end
     local readyAt, age, text = element:match('^.(%d+) (%d+)\n(.*)')
-    park(key, text, tonumber(readyAt), tonumber(age))
+    park(key .. format.PLAIN_TAG, text, tonumber(readyAt), tonumber(age))
   end
   return true
 end
@@ -218,7 +218,8 @@ local function admitLines(lines, readyAt)
   local hasMarks, run, runKind, lastSlot = call('EXISTS', old('revoked')) == 1, {}, nil, nil
   local function admitRun()
     if #run == 0 then return end
-    admit.run({ count = #run, lines = table.concat(run, '\n'), readyAt = readyAt, isKnown = true }, format.NEVER)
+    local text = table.concat(run, '\n')
+    admit.run({ count = #run, lines = text, readyAt = readyAt, rank = format.NORMAL, isKnown = true }, format.NEVER)
     spend(RUN_COST, 0)
     run = {}
   end
@@ -255,7 +256,7 @@ local function moveMark()
   local id, markedAt = unpack(task.format == format.VERSION and call('ZPOPMIN', old('revoked')) or {})
   if not id then return false end
   local place = meta.era > 0 and tonumber(markedAt) >= meta.eraAt and ids.find(id)
-  if place and lane.holds(place) then finish.request(lane.remove(place), finish.revoked(), resultMs) end
+  if place and lanes.holds(place) then finish.request(lanes.remove(place), finish.revoked(), resultMs) end
   spend(place and 10 * RUN_COST or LINE_COST, 0)
   return true
 end

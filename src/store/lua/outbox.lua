@@ -1,11 +1,12 @@
--- The outbox carries what must leave a task's keys, such as a result for a Celery caller. A message is added by the
--- script that causes it, and stays until a worker says that it was delivered. So it is delivered at least once, and
--- the other end must make a repeat harmless.
+-- The outbox carries what must leave a task's keys: the results for Celery's callers, and the callbacks of campaigns.
+-- Each has a list, since not every worker can reach Celery. A message is added by the script that causes it, and stays
+-- until someone says that it was delivered. So it is delivered at least once, and the other end must make a repeat
+-- harmless.
 local keys = require('keys')
 local task = require('task')
 
 local M = {}
-local call = redis.call
+local call, meta = redis.call, task.meta
 
 local PAGE_COUNT, PAGE_BYTES = 500, 1000000
 -- Delivering a page twice does no harm, so another worker need not wait long before it takes over.
@@ -16,10 +17,16 @@ function M.add(id, record)
   if call('RPUSH', keys.outbox, id .. '\t' .. record) == 1 then redis.pcall('PUBLISH', keys.outboxChannel, '') end
 end
 
-local function firstMessages()
+-- A message is a serial, the campaign as it ended, and its `onEnd`, separated by tabs.
+function M.addCallback(message)
+  call('RPUSH', keys.callbacks, message)
+  meta.hasCallbacks = 1
+end
+
+local function firstMessages(list)
   local messages, bytes = {}, 0
   while #messages < PAGE_COUNT and bytes < PAGE_BYTES do
-    local message = call('LINDEX', keys.outbox, #messages)
+    local message = call('LINDEX', list, #messages)
     if not message then break end
     messages[#messages + 1], bytes = message, bytes + #message
   end
@@ -29,19 +36,24 @@ end
 -- Drops the page that was `delivered`, and gives the next. A page's stamp is when it was first read, in microseconds,
 -- so a later page has a later stamp.
 function M.nextPage(args)
-  local stamp, count, holder, turnEnd = unpack(call('HMGET', keys.outboxPage, 'stamp', 'count', 'worker', 'turnEnd'))
+  local list, page = keys.outbox, keys.outboxPage
+  if args.ofCallbacks then
+    list, page = keys.callbacks, keys.callbacksPage
+  end
+  local stamp, count, holder, turnEnd = unpack(call('HMGET', page, 'stamp', 'count', 'worker', 'turnEnd'))
   if stamp and stamp == args.delivered then
-    call('LTRIM', keys.outbox, count, '-1')
-    call('DEL', keys.outboxPage)
+    call('LTRIM', list, count, '-1')
+    call('DEL', page)
     stamp = nil
   end
   if stamp and holder ~= args.worker and tonumber(turnEnd) > task.now then return { waitMs = turnEnd - task.now } end
 
-  local messages = stamp and call('LRANGE', keys.outbox, '0', count - 1) or firstMessages()
+  local messages = stamp and call('LRANGE', list, '0', count - 1) or firstMessages(list)
+  if args.ofCallbacks then meta.hasCallbacks = math.min(#messages, 1) end
   if #messages == 0 then return {} end
   stamp = stamp or string.format('%d', task.micros)
   local turn = { 'stamp', stamp, 'count', #messages, 'worker', args.worker, 'turnEnd', task.now + TURN_MS }
-  call('HSET', keys.outboxPage, unpack(turn))
+  call('HSET', page, unpack(turn))
   return { stamp = stamp, messages = messages }
 end
 

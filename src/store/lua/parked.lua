@@ -1,4 +1,4 @@
--- Parked requests are those that wait outside the stream: delayed, retried, handed back, or in the lane of a key.
+-- Parked requests are those that wait outside a stream: delayed, retried, handed back, or in the buffer of a key.
 -- One sorted set holds them all, in the order of their text:
 --
 --     <lane><ready at><serial>[,<offset>,<age>,<wait>] <newline> <the request's line>
@@ -13,7 +13,7 @@ local task = require('task')
 local M = {}
 local call, meta = redis.call, task.meta
 
-local STAMP_LENGTH = format.TIME_DIGITS + format.SERIAL_DIGITS
+M.STAMP_LENGTH = format.TIME_DIGITS + format.SERIAL_DIGITS
 -- Sorts after a digit, a comma and a newline, and so after all members that start alike.
 local LAST = ':'
 
@@ -32,15 +32,15 @@ end
 
 -- Reads all but the line, which starts after `markLength`. The member may be its first line alone.
 function M.parse(member)
-  local lane, stampAt = member:match('^([^\n]*[!"])()%d')
+  local lane, stampAt = member:match('^([^\n]*/)()%d')
   local readyAt = tonumber(member:sub(stampAt, stampAt + format.TIME_DIGITS - 1))
-  local offset, age, wait, markEnd = member:match('^,(%d+),(%d+),(-?%d+)()', stampAt + STAMP_LENGTH)
-  markEnd = markEnd or stampAt + STAMP_LENGTH
+  local offset, age, wait, markEnd = member:match('^,(%d+),(%d+),(-?%d+)()', stampAt + M.STAMP_LENGTH)
+  markEnd = markEnd or stampAt + M.STAMP_LENGTH
   return {
     member = member,
     lane = lane,
     readyAt = readyAt,
-    serial = tonumber(member:sub(stampAt + format.TIME_DIGITS, stampAt + STAMP_LENGTH - 1)),
+    serial = tonumber(member:sub(stampAt + format.TIME_DIGITS, stampAt + M.STAMP_LENGTH - 1)),
     offset = tonumber(offset) or 0,
     age = tonumber(age) or readyAt,
     wait = tonumber(wait) or 0,
@@ -55,8 +55,9 @@ function M.parseWhole(member)
   return request
 end
 
-function M.positionLength(lane)
-  return #lane + STAMP_LENGTH
+-- Sorts after every member of a lane.
+function M.endOf(lane)
+  return lane .. LAST
 end
 
 -- When a delayed request is due. After Redis's clock has stepped back, the task's clock is ahead of it, and would run
@@ -137,6 +138,11 @@ function M.oldestRetryAge(lane)
   return first and tonumber(first:sub(#lane + 1, #lane + format.TIME_DIGITS)) or format.NEVER
 end
 
+-- The age of the oldest request in a lane that has some that are ready.
+function M.oldestAge(lane)
+  return math.min(M.parse(M.first(lane)).readyAt, M.oldestRetryAge(lane))
+end
+
 -- Starts reading about `expected` of a lane's first `count` members, which take `bytes`. The cursor must be closed.
 function M.open(lane, count, bytes, expected)
   return { lane = lane, left = count, bytes = bytes, expected = expected, members = {}, at = 1, last = false }
@@ -145,7 +151,7 @@ end
 local function peek(cursor, room)
   local member, lane = cursor.members[cursor.at], cursor.lane
   if member or cursor.left <= 0 then return member end
-  local from = cursor.last and M.after(cursor.last, #lane + STAMP_LENGTH) or lane
+  local from = cursor.last and M.after(cursor.last, #lane + M.STAMP_LENGTH) or lane
   local count = math.min(cursor.expected, cursor.left)
   cursor.members, cursor.at = M.page(from, lane .. LAST, count, cursor.bytes <= room and format.NEVER or room), 1
   if not cursor.members[1] then
@@ -164,7 +170,7 @@ end
 
 -- As `stream.take`.
 function M.take(cursor, out, mostCount, room, isFirst, beforeAt, beforeSerial)
-  local count, bytes, length, plainEnd, find = 0, 0, #out, #cursor.lane + STAMP_LENGTH + 1, string.find
+  local count, bytes, length, plainEnd, find = 0, 0, #out, #cursor.lane + M.STAMP_LENGTH + 1, string.find
   while count < mostCount do
     local member = cursor.members[cursor.at] or peek(cursor, room - bytes)
     if not member then break end
@@ -185,7 +191,7 @@ end
 
 function M.close(cursor)
   if not cursor.last then return end
-  call('ZREMRANGEBYLEX', keys.parked, '[' .. cursor.lane, '(' .. M.after(cursor.last, #cursor.lane + STAMP_LENGTH))
+  call('ZREMRANGEBYLEX', keys.parked, '[' .. cursor.lane, '(' .. M.after(cursor.last, #cursor.lane + M.STAMP_LENGTH))
 end
 
 -- Moves a whole lane that has no retries to a take's text, and gives its count. That needs no measuring.

@@ -4,6 +4,7 @@
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
+local outcomes = require('outcomes')
 local task = require('task')
 
 local M = {}
@@ -12,7 +13,7 @@ local call = redis.call
 -- An error up to this length is cheaper to repeat than to store by itself.
 local SHORT_ERROR = 150
 
-local groups, isTouched, lifetime = {}, {}, nil
+local groups, isTouched, lifetime, announced = {}, {}, nil, {}
 
 -- Ids that end in a dot and two hex digits share a hash with the others that start alike.
 local function placeOf(id)
@@ -29,7 +30,18 @@ local function publish()
   for _, group in ipairs(groups) do
     keep(keys.result .. group, lifetime)
   end
-  redis.pcall('PUBLISH', keys.resultsChannel, table.concat(groups, '\n'))
+  redis.pcall('PUBLISH', keys.resultsChannel, table.concat(announced, '\n'))
+end
+
+-- Wakes the callers who wait for a group of ids, or for several on separate lines.
+function M.announce(group)
+  announced[#announced + 1] = group
+  task.onExit(publish)
+end
+
+function M.announceId(id)
+  local _, _, group = placeOf(id)
+  M.announce(group)
 end
 
 -- The start of a record.
@@ -42,7 +54,7 @@ function M.writeGroup(group, values, forMs)
   bulk.write('HSET', keys.result .. group, values)
   if isTouched[group] then return end
   groups[#groups + 1], isTouched[group], lifetime = group, true, bulk.digits(forMs)
-  task.onExit(publish)
+  M.announce(group)
 end
 
 -- What a record holds for an error. A long one is stored once, however many requests it fails.
@@ -62,8 +74,10 @@ function M.write(id, code, value, error, forMs)
   M.writeGroup(group, { field, M.head(code, forMs) .. (error and errorBody(error, forMs) or value or '') }, forMs)
 end
 
--- Gives a record that has not expired, and its code.
+-- Gives a record that has not expired, and its code. The outcome of a campaign's request is given as one too.
 function M.read(id)
+  local code, body = outcomes.find(id)
+  if code then return M.head(code, 0) .. body, code end
   local key, field = placeOf(id)
   local record = call('HGET', key, field)
   if record and tonumber(record:sub(2, 1 + format.TIME_DIGITS)) > task.wall then return record, record:sub(1, 1) end

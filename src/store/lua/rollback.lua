@@ -6,7 +6,7 @@
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
-local lane = require('lane')
+local lanes = require('lanes')
 local takes = require('takes')
 local task = require('task')
 
@@ -75,7 +75,7 @@ function M.holdsTakes(leaseMs)
     if tonumber(call('HGET', keys.worker .. worker, 'era')) ~= meta.era then return true end
   end
   meta.isHeld = 0
-  lane.recount()
+  lanes.recount()
   return false
 end
 

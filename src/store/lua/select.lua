@@ -1,10 +1,13 @@
--- The flush rule: which lane gives the next batch, when, and why. Each worker asks with its own rule, and nothing that
--- is stored depends on one.
+-- The flush rule: which buffer gives the next batch, when, and why. Each worker asks with its own rule, and nothing
+-- that is stored depends on one.
+local buffers = require('buffers')
 local bulk = require('bulk')
+local campaigns = require('campaigns')
 local format = require('format')
 local keyed = require('keyed')
 local keys = require('keys')
-local lane = require('lane')
+local lanes = require('lanes')
+local tags = require('tags')
 local takes = require('takes')
 local task = require('task')
 
@@ -16,17 +19,24 @@ local ROUND_COUNT = 500
 -- How many turns are read at a time: one for each of a worker's usual 8 slots, and one to see what is due next.
 local ROUND_PAGE = 9
 
-local turns, turnAt, keysDueAge = {}, 1, nil
+-- The longest that less urgent keys wait for one take to be partitioned.
+local URGENT_WAIT_MS = 1000
+-- The most keys from which one script takes away the lanes of campaigns that have just been stopped.
+local MOST_ALIGNED = 200
 
--- What a lane of this size is flushed for, if it is full.
+-- This script's part of the round of each rank.
+local rounds, alignedCount, hasWaited = {}, 0, false
+
+-- What a buffer of this size is flushed for, if it is full.
 local function fullness(rule, count, bytes)
   if count >= rule.flushEvery then return 'count' end
   return (bytes >= rule.flushBytes or count >= rule.mostCount) and 'bytes' or nil
 end
 
--- When a lane is due if it does not fill first. Its first request became ready at `readyAt`, and its oldest at `age`.
+-- When the task's own buffer is due if it does not fill first. Its first request became ready at `readyAt`, and its
+-- oldest at `age`.
 local function agedAt(rule, readyAt, age)
-  if readyAt <= meta.flushedAt then return meta.flushedAt, 'manual' end
+  if readyAt <= math.max(meta.flushedAt, meta.flushedUpTo) then return task.now, 'manual' end
   return age == format.NEVER and age or age + rule.flushIntervalMs, 'interval'
 end
 
@@ -36,123 +46,181 @@ function M.dueAfterArrival(readyAt)
   if readyAt > task.now or not rule then return readyAt end
   -- Whoever is partitioning looks again when done.
   if rule.keyed then return meta.partition == '' and readyAt or format.NEVER end
-  if fullness(rule, lane.size()) then return readyAt end
-  return math.min(readyAt + rule.flushIntervalMs, meta.nextDueAt)
+  if fullness(rule, buffers.size(meta)) then return readyAt end
+  return math.min(readyAt + rule.flushIntervalMs, lanes.nextDueAt())
 end
 
-local function mainLaneDue(rule)
-  local count, bytes = lane.size()
+local function mainBufferDue(rule)
+  local count, bytes = buffers.size(meta)
   -- While delayed requests are due and not yet counted, only those that are counted are sure to be the oldest.
-  local isBehind = meta.nextDueAt <= task.now
-  if isBehind then
-    count, bytes = meta.due, meta.dueBytes
+  if meta.nextDueAt <= task.now then
+    count, bytes = count - meta.streamed, bytes - meta.streamedBytes
   end
   local trigger = fullness(rule, count, bytes)
   if trigger then return task.now, trigger, count, bytes end
-  if isBehind or count == 0 then return meta.nextDueAt end
-  local dueAt, why = agedAt(rule, lane.oldest())
-  return math.min(dueAt, meta.nextDueAt), why, count, bytes
+  local nextDueAt = lanes.nextDueAt()
+  if nextDueAt <= task.now or count == 0 then return nextDueAt end
+  local readyAts, age = buffers.oldest()
+  local dueAt, why = agedAt(rule, readyAts[format.LOW], age)
+  return math.min(dueAt, nextDueAt), why, count, bytes
 end
 
--- Keys of this age or older are due. A key waits for the requests that were ready in time for its batch and are not
--- partitioned yet; otherwise an old backlog would give many short batches for each key.
-local function dueAge(rule)
-  local isPartitioning = rule.keyed and (meta.partition ~= '' or lane.size() > 0 or meta.nextDueAt <= task.now)
-  local horizon = isPartitioning and meta.partitionedUpTo or task.now
-  return math.max(horizon - rule.flushIntervalMs, meta.flushedAt <= horizon and meta.flushedAt or 0)
+-- The rank of the most urgent request that is ready and not yet in the buffer of its key.
+local function unpartitionedRank(rule)
+  if not rule.keyed then return format.NEVER end
+  return math.min(buffers.topRank(), meta.partition ~= '' and meta.partitionRank or format.NEVER)
 end
 
--- Keys take turns in rounds. A round is the keys that are due when it starts, and gives each one batch, so a hot key
--- starves no other.
-local function startRound(rule)
+-- A key waits for the requests that were ready in time for its batch and are not partitioned yet; otherwise an old
+-- backlog would give many short batches for each key. It does not wait for less urgent ones.
+local function horizonOf(rule, rank)
+  local isPartitioning = unpartitionedRank(rule) <= rank or (rule.keyed and lanes.nextDueAt() <= task.now)
+  return isPartitioning and meta['partitionedUpTo' .. bulk.digits(rank)] or task.now
+end
+
+-- Keys take turns in rounds, one for each priority. A round is the keys that are due when it starts, and gives each one
+-- batch, so a hot key starves no other.
+local function startRound(rule, round)
   keyed.save()
-  local round, isListed, limit = {}, {}, bulk.digits(ROUND_COUNT + meta.lockCount)
+  local names, isListed, limit = {}, {}, bulk.digits(ROUND_COUNT + meta.lockCount)
+  local band, top = keyed.band(round.rank), format.BAND - 1
   local ranges = {
-    { keys.laneAges, '-inf', rule.mostCount == 1 and '+inf' or bulk.digits(keysDueAge) },
-    { keys.laneCounts, bulk.digits(rule.mostCount), '+inf' },
-    { keys.laneBytes, bulk.digits(rule.flushBytes), '+inf' },
+    { keys.bufferAges, 0, rule.mostCount == 1 and top or round.dueAge },
+    { keys.bufferCounts, rule.mostCount, top },
+    { keys.bufferBytes, rule.flushBytes, top },
+    meta.flushedKeys > 0 and { keys.bufferFlushes, 0, round.horizon } or nil,
   }
   for _, range in ipairs(ranges) do
-    for _, name in ipairs(call('ZRANGE', range[1], range[2], range[3], 'BYSCORE', 'LIMIT', '0', limit)) do
+    local from, to = bulk.digits(band + range[2]), bulk.digits(band + range[3])
+    for _, name in ipairs(call('ZRANGE', range[1], from, to, 'BYSCORE', 'LIMIT', '0', limit)) do
       if not isListed[name] and not takes.isLocked(name) then
-        round[#round + 1], isListed[name] = name, true
+        names[#names + 1], isListed[name] = name, true
       end
     end
   end
-  if #round <= ROUND_PAGE then return round end
-  bulk.write('RPUSH', keys.round, { unpack(round, ROUND_PAGE + 1) })
-  return { unpack(round, 1, ROUND_PAGE) }
+  if #names <= ROUND_PAGE then return names end
+  bulk.write('RPUSH', round.key, { unpack(names, ROUND_PAGE + 1) })
+  return { unpack(names, 1, ROUND_PAGE) }
 end
 
 local function putTurnsBack()
-  local rest = {}
-  for i = #turns, turnAt, -1 do
-    rest[#rest + 1] = turns[i]
-  end
-  if meta.keyed > 0 then bulk.write('LPUSH', keys.round, rest) end
-end
-
--- Gives the lane of the key whose turn it is, and its trigger. A key that is no longer due by this rule loses its turn.
-local function keyDue(rule)
-  if not keysDueAge then
-    keysDueAge = dueAge(rule)
-    task.onExit(putTurnsBack)
-  end
-  while true do
-    if not turns[turnAt] then
-      turns, turnAt = call('LPOP', keys.round, ROUND_PAGE) or startRound(rule), 1
-      if #turns == 0 then return nil end
-      keyed.load(turns)
+  for _, round in pairs(meta.keyed > 0 and rounds or {}) do
+    local rest = {}
+    for i = #round.names, round.at, -1 do
+      rest[#rest + 1] = round.names[i]
     end
-    local key = keyed.get(turns[turnAt])
-    if not key.age then keyed.save() end
-    local trigger = fullness(rule, key.count, key.bytes)
-    if not trigger and key.age <= keysDueAge then trigger = key.age <= meta.flushedAt and 'manual' or 'interval' end
-    if trigger and not takes.isLocked(key.name) then return key, trigger end
-    turnAt = turnAt + 1
+    bulk.write('LPUSH', round.key, rest)
   end
 end
 
--- When the first key that is not due yet will be. One that is only waiting for a lock or for partitioning needs no
--- timer, since the end of either wakes a worker.
-local function nextKeyAt(rule)
-  local from = '(' .. bulk.digits(task.now - rule.flushIntervalMs)
-  local age = call('ZRANGE', keys.laneAges, from, '+inf', 'BYSCORE', 'LIMIT', '0', '1', 'WITHSCORES')[2]
-  return age and tonumber(age) + rule.flushIntervalMs or format.NEVER
+local function roundOf(rule, rank)
+  if rounds[rank] then return rounds[rank] end
+  local horizon = horizonOf(rule, rank)
+  -- Keys of this age or older are due.
+  local dueAge = math.max(horizon - rule.flushIntervalMs, meta.flushedAt <= horizon and meta.flushedAt or 0)
+  rounds[rank] = { rank = rank, key = keyed.roundKey(rank), names = {}, at = 1, horizon = horizon, dueAge = dueAge }
+  task.onExit(putTurnsBack)
+  return rounds[rank]
 end
 
--- Gives the next batch if one is due: its `trigger`, its greatest `size`, the `count` and `bytes` of its lane, and the
--- lane as `key` if it is a key's. Otherwise it gives nothing, and when to look again. Keys are served even by a worker
--- with no `groupBy`, so that a deploy which removes it strands nothing.
+local function setStoppedLanesAside(key)
+  for _, campaign in ipairs(campaigns.beingStopped()) do
+    for rank = format.HIGH, format.LOW do
+      if lanes.align(lanes.get(key.name, tags.of(rank, campaign)), campaign) then alignedCount = alignedCount + 1 end
+    end
+  end
+end
+
+local function keyTrigger(rule, round, key)
+  local trigger = fullness(rule, buffers.size(key))
+  if trigger then return trigger end
+  if key.age <= key.flushedUpTo and key.flushedUpTo <= round.horizon then return 'manual' end
+  return key.age <= round.dueAge and (key.age <= meta.flushedAt and 'manual' or 'interval')
+end
+
+-- Gives the key whose turn it is in a round, and its trigger. One that is no longer due by this rule loses its turn.
+local function keyDue(rule, round)
+  while not round.isOver and alignedCount < MOST_ALIGNED do
+    if not round.names[round.at] then
+      round.names, round.at = call('LPOP', round.key, ROUND_PAGE) or startRound(rule, round), 1
+      round.isOver = #round.names == 0
+      if round.isOver then return nil end
+      keyed.load(round.names)
+    end
+    local key = keyed.get(round.names[round.at])
+    if meta.stopping > 0 and key.others > 0 then setStoppedLanesAside(key) end
+    if not key.age then keyed.save() end
+    local trigger = key.rank == round.rank and keyTrigger(rule, round, key)
+    if trigger and not takes.isLocked(key.name) then return key, trigger end
+    round.at = round.at + 1
+  end
+end
+
+-- Whether a key must wait, because a more urgent request is on the way to its own key. That is in the take which is
+-- being partitioned or in the next, so the wait ends with those two, however many more such requests arrive.
+local function waitsForUrgent(rule, rank)
+  if hasWaited or meta.laneCount == 0 and meta.partitionRank >= rank then return false end
+  local isBehindUrgent = unpartitionedRank(rule) < rank and task.now < meta.partitionAt + URGENT_WAIT_MS
+  if isBehindUrgent and meta.awaitedPartition == 0 then meta.awaitedPartition = meta.partitionCount + 1 end
+  if isBehindUrgent and meta.partitionCount <= meta.awaitedPartition then return true end
+  meta.awaitedPartition, hasWaited = 0, isBehindUrgent
+  return false
+end
+
+-- Gives the batch of the most urgent key that is due; or nothing, and when to look again. A key that is only waiting
+-- for a lock or for partitioning needs no timer, since the end of either wakes a worker.
+local function nextOfKeys(rule)
+  local first, last = keyed.ranks()
+  for rank = first, last do
+    local round = roundOf(rule, rank)
+    local key, trigger = keyDue(rule, round)
+    if key then
+      if meta.partition ~= '' and waitsForUrgent(rule, rank) then return nil, meta.partitionAt + URGENT_WAIT_MS end
+      local count, bytes = buffers.size(key)
+      return { trigger = trigger, count = count, bytes = bytes, size = rule.mostCount, key = key, round = round }
+    end
+  end
+  if alignedCount >= MOST_ALIGNED then return nil, task.now end
+  local age = keyed.oldestAge(task.now - rule.flushIntervalMs + 1)
+  return nil, age < format.NEVER and age + rule.flushIntervalMs or age
+end
+
+-- Gives the next batch if one is due: its `trigger`, its greatest `size`, the `count` and `bytes` of its buffer, and
+-- the buffer as `key` if it is a key's. Otherwise it gives nothing, and when to look again. Keys are served even by a
+-- worker with no `groupBy`, so that a deploy which removes it strands nothing.
 function M.next(rule)
   if meta.isPaused == 1 then return nil, format.NEVER end
-  local keyAt = format.NEVER
+  local ofKey, keyAt = nil, format.NEVER
   if meta.keyed > 0 then
-    local key, trigger = keyDue(rule)
-    if key then return { trigger = trigger, count = key.count, bytes = key.bytes, size = rule.mostCount, key = key } end
-    keyAt = nextKeyAt(rule)
+    ofKey, keyAt = nextOfKeys(rule)
   end
-  if rule.keyed then return nil, meta.partition == '' and math.min(keyAt, meta.nextDueAt) or keyAt end
-  local dueAt, trigger, count, bytes = mainLaneDue(rule)
+  if rule.keyed then
+    return ofKey, not ofKey and (meta.partition == '' and math.min(keyAt, lanes.nextDueAt()) or keyAt)
+  end
+  if ofKey and ofKey.round.rank <= buffers.topRank() then return ofKey end
+  local dueAt, trigger, count, bytes = mainBufferDue(rule)
   if dueAt <= task.now and trigger then
     return { trigger = trigger, count = count, bytes = bytes, size = rule.mostCount }
   end
-  return nil, math.min(dueAt, keyAt)
+  return ofKey, not ofKey and math.min(dueAt, keyAt)
 end
 
 -- Call it once the batch of a key that `next` gave is taken.
-function M.endTurn()
-  turnAt = turnAt + 1
+function M.endTurn(batch)
+  batch.round.at = batch.round.at + 1
 end
 
--- Whether to take requests from the main lane and partition them by key. One take is partitioned at a time, which keeps
--- each key's requests in order.
+-- Whether to take requests from the task's own buffer and partition them by key. One take is partitioned at a time,
+-- which keeps each key's requests in order.
 function M.startsPartition(rule)
-  if not rule.keyed or meta.isPaused == 1 or meta.partition ~= '' or lane.size() == 0 then return false end
-  local readyAt = lane.oldest()
-  if readyAt > meta.partitionGoal then
-    meta.partitionedUpTo, meta.partitionGoal = readyAt - 1, task.now
+  if not rule.keyed or meta.isPaused == 1 or meta.partition ~= '' or buffers.size(meta) == 0 then return false end
+  for rank, readyAt in ipairs((buffers.oldest())) do
+    local goal, upTo = 'partitionGoal' .. bulk.digits(rank), 'partitionedUpTo' .. bulk.digits(rank)
+    if readyAt > meta[goal] then
+      meta[upTo], meta[goal] = math.min(readyAt, task.now) - 1, task.now
+    end
   end
+  meta.partitionCount, meta.partitionRank = meta.partitionCount + 1, buffers.topRank()
   return true
 end
 
@@ -166,25 +234,29 @@ function M.setPaused(isPaused)
   meta.isPaused = isPaused and 1 or 0
 end
 
+local function isAnyKeyDue(rule)
+  if rule.mostCount == 1 or meta.flushedKeys > 0 then return true end
+  local first, last = keyed.ranks()
+  for rank = first, last do
+    local band, top = keyed.band(rank), bulk.digits(keyed.band(rank) + format.BAND - 1)
+    local full = call('ZCOUNT', keys.bufferCounts, bulk.digits(band + rule.mostCount), top)
+    if full + call('ZCOUNT', keys.bufferBytes, bulk.digits(band + rule.flushBytes), top) > 0 then return true end
+  end
+  return false
+end
+
 -- When the next batch is due if nothing more arrives, for display.
 function M.forecast(rule)
-  local readyAt, age = lane.oldest()
-  local delayed = lane.nextDelayed(0)
-  if delayed then
-    readyAt, age = math.min(readyAt, delayed.readyAt), math.min(age, delayed.age)
-  end
-  local keyAge = keyed.oldestAge()
-  local dueAt = math.max(agedAt(rule, math.min(readyAt, keyAge), math.min(age, keyAge)), math.min(readyAt, keyAge))
-  if keyAge < format.NEVER then
-    local full = call('ZCOUNT', keys.laneCounts, rule.mostCount, '+inf')
-    if rule.mostCount == 1 or full + call('ZCOUNT', keys.laneBytes, rule.flushBytes, '+inf') > 0 then
-      return task.now
-    end
-  end
+  if meta.keyed > 0 and isAnyKeyDue(rule) then return task.now end
+  local readyAts, age = buffers.oldest()
+  local delayed = lanes.nextDelayed(0) or { readyAt = format.NEVER, age = format.NEVER }
+  local elsewhere = math.min(keyed.oldestAge(), meta.lanesDueAt)
+  local readyAt = math.min(readyAts[format.LOW], delayed.readyAt, elsewhere)
+  local dueAt = math.max(agedAt(rule, readyAt, math.min(age, delayed.age, elsewhere)), readyAt)
   if rule.keyed then return dueAt end
-  local count, bytes = lane.size()
+  local count, bytes = buffers.size(meta)
   if fullness(rule, count, bytes) then return task.now end
-  local filling = lane.nextDelayed(rule.mostCount - count - 1)
+  local filling = lanes.nextDelayed(rule.mostCount - count - 1)
   return math.min(dueAt, filling and filling.readyAt or format.NEVER)
 end
 

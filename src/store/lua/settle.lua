@@ -3,17 +3,19 @@
 -- A settlement is applied whole while its take is its owner's alone. Otherwise it is refused, and comes again in steps,
 -- one for each request, so that no request gets two outcomes.
 local bulk = require('bulk')
+local campaigns = require('campaigns')
 local finish = require('finish')
 local format = require('format')
 local history = require('history')
 local ids = require('ids')
 local keys = require('keys')
-local lane = require('lane')
+local lanes = require('lanes')
 local letters = require('letters')
 local line = require('line')
 local receipts = require('receipts')
 local results = require('results')
 local rollback = require('rollback')
+local tags = require('tags')
 local takes = require('takes')
 local task = require('task')
 local wake = require('wake')
@@ -34,14 +36,18 @@ local function applyStep(step, args)
   step.error = step.error and args.errors[step.error]
   if step.code and step.code ~= 'R' then return finish.request(step, step, args.resultMs) end
   if wasRevoked(step) then return finish.request(step, finish.revoked(), args.resultMs) end
+  local bufferName, tag = tags.split(step.lane)
+  local campaign = campaigns.ofLane(tag)
+  if campaigns.isCancelled(campaign) then return finish.request(step, finish.cancelled(), args.resultMs) end
   local id, flags = line.header(step.line)
   if step.code == 'R' then
     finish.publish(id, flags, step, args.resultMs)
-    step.lane, step.readyAt, step.serial = format.MAIN_LANE, task.now + step.wait, task.serials(1)
+    bufferName, step.readyAt, step.serial = format.MAIN_BUFFER, task.now + step.wait, task.serials(1)
     step.offset = meta.clockOffset
   end
   ids.drop(id)
-  lane.park(step.lane, { step })
+  -- A very late outcome may find that its campaign has expired.
+  lanes.park(bufferName .. tags.of(tags.rank(tag), campaign), { step })
   task.onExit(announce)
 end
 
@@ -49,7 +55,7 @@ local function applyWhole(settlement, members, args)
   finish.successes(settlement.successes, args.resultMs)
   if #members > 0 then
     ids.dropAll({}, settlement.blocksLeft)
-    lane.push(settlement.lanes, members)
+    lanes.push(settlement.lanes, members)
     task.onExit(announce)
   end
   for _, step in ipairs(settlement.steps) do
@@ -76,9 +82,15 @@ end
 local function retake(step)
   local id, flags = line.header(step.line)
   local place = ids.find(id)
-  if place then return isSameRequest(place.serial, step) and lane.holds(place) and lane.remove(place) end
+  if place then return isSameRequest(place.serial, step) and lanes.holds(place) and lanes.remove(place) end
   local letter = letters.latest(id)
-  if not letter then return not results.read(id) end
+  if not letter then
+    if results.read(id) then return false end
+    -- Redis has lost the request itself, and its campaign's count of it.
+    local campaign = campaigns.ofLane(step.lane)
+    if campaign then campaigns.count(campaign, 'total', 1) end
+    return true
+  end
   local isReplay = line.has(flags, format.REPLAYED) and letter.serial < step.serial
   if not (isReplay or (letter.request and isSameRequest(letter.request.serial, step))) then return false end
   finish.undo(letter)
@@ -132,6 +144,15 @@ local function noteProgress(settlement, take, ended)
   if settlement.closes then takes.orphan(id) end
 end
 
+-- Whether any of the requests that a settlement hands back in bulk may have to end instead.
+local function mayBeRevoked(settlement)
+  if settlement.memberCount == 0 then return false end
+  for _, run in ipairs(meta.campaignCount > 0 and settlement.lanes or {}) do
+    if campaigns.isCancelled(campaigns.ofLane(run[2])) then return true end
+  end
+  return settlement.take ~= meta.partition and call('EXISTS', keys.noRetry) == 1
+end
+
 -- Gives whether the settlement is refused, and whether its take's lease had run out.
 local function apply(settlement, members, args)
   local id = settlement.take
@@ -145,8 +166,7 @@ local function apply(settlement, members, args)
   local isDone, isContested = unpack(call('HMGET', keys.takeState .. id, 'done:' .. settlement.number, 'isContested'))
   if isDone and not settlement.isRecovery then return false end
   local isLost = not take or takes.isOrphan(id)
-  local mayBeRevoked = #members > 0 and id ~= meta.partition and call('EXISTS', keys.noRetry) == 1
-  local needsSteps = isLost or isContested or mayBeRevoked
+  local needsSteps = isLost or isContested or mayBeRevoked(settlement)
   if needsSteps and not settlement.isInSteps then return true end
 
   for _, started in ipairs(isLost and {} or settlement.started) do
@@ -169,6 +189,7 @@ end
 -- It is safe to send twice.
 function M.apply(args)
   local reply, at = {}, 0
+  meta.resultMs = args.resultMs
   for position, settlement in ipairs(args.settlements) do
     local members = {}
     for i = 1, settlement.memberCount do
@@ -183,6 +204,7 @@ function M.apply(args)
       break
     end
   end
+  reply.hasCallback = finish.endCampaigns()
   task.serials(1)
   reply.progress = rollback.progress()
   return reply

@@ -1,9 +1,10 @@
 -- The three ways in which a worker comes by a take: it takes what is due, asks after one whose reply it missed, or
 -- recovers that of a worker which is gone.
+local buffers = require('buffers')
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
-local lane = require('lane')
+local lanes = require('lanes')
 local lease = require('lease')
 local letters = require('letters')
 local limit = require('limit')
@@ -25,16 +26,11 @@ local POLL_MS = 100
 -- A `groupBy` that never returns must not take every worker in turn.
 local MOST_STALLS = 2
 
--- When the first request of a batch became ready, from its mark.
-local function readyAtOf(mark)
-  return tonumber(mark:match('^%d+-(%d+)')) or parked.parse(mark).readyAt
-end
-
 local function takeToPartition(id, rule, worker)
-  local out, cursor = { format.BATCH_MARK .. 'count' }, lane.open(worker, PARTITION_COUNT)
-  local count = lane.read(cursor, out, PARTITION_COUNT, TAKE_BYTES)
-  lane.close(cursor)
-  return count > 0 and takes.open(id, rule, out, count, readyAtOf(out[2]), true) or nil
+  local out, reading = { format.BATCH_MARK .. 'count' }, buffers.open(meta, worker, PARTITION_COUNT)
+  local count = buffers.read(reading, out, PARTITION_COUNT, TAKE_BYTES)
+  local oldest = buffers.close(reading)
+  return count > 0 and takes.open(id, rule, out, count, oldest, true) or nil
 end
 
 -- Gives the next batch that may start; or nothing, and when to look again.
@@ -84,18 +80,17 @@ local function addBatch(take, rule, batch, read, source)
   if take.count >= TAKE_COUNT or take.bytes >= TAKE_BYTES or isLimited or rule.exclusive then take.slots = 0 end
 end
 
--- Takes as many batches as are full, in one reading of the lane.
-local function takeFromMainLane(take, rule, batch, worker)
+-- Takes as many batches as are full, in one reading of the task's own buffer.
+local function takeFromMainBuffer(take, rule, batch, worker)
   local _, batchBytes = estimate(batch, rule)
   local most = math.min(take.slots, math.min(batch.count, TAKE_COUNT) / batch.size, TAKE_BYTES / batchBytes)
   local batches = math.max(1, math.floor(most))
-  local cursor, markAt = lane.open(worker, batches * batch.size), #take.out + 2
+  local reading = buffers.open(meta, worker, batches * batch.size)
   repeat
-    addBatch(take, rule, batch, lane.read, cursor)
+    addBatch(take, rule, batch, buffers.read, reading)
     batches = batches - 1
   until batches == 0 or take.slots == 0
-  lane.close(cursor)
-  take.slots, take.oldest = 0, math.min(take.oldest, take.out[markAt] and readyAtOf(take.out[markAt]) or format.NEVER)
+  take.slots, take.oldest = 0, math.min(take.oldest, buffers.close(reading))
 end
 
 -- Fills the take, and gives when to look again, and the memory that the next batch needs if the worker offers too
@@ -111,10 +106,10 @@ local function takeBatches(take, rule, args)
     if memory > args.memory then return task.now, take.count == 0 and math.ceil(memory) or nil end
     if batch.key then
       take.oldest = math.min(take.oldest, batch.key.age)
-      addBatch(take, rule, batch, lane.readKey, batch.key)
-      select.endTurn()
+      addBatch(take, rule, batch, buffers.readKey, batch.key)
+      select.endTurn(batch)
     else
-      takeFromMainLane(take, rule, batch, args.worker)
+      takeFromMainBuffer(take, rule, batch, args.worker)
     end
   end
 end
@@ -132,7 +127,7 @@ function M.next(args)
   if meta.migration ~= 0 then return { dueInMs = POLL_MS, needs = 'migration' } end
   if rollback.holdsTakes(args.leaseMs) then return { dueInMs = POLL_MS } end
 
-  if meta.isPaused == 0 then lane.catchUp() end
+  if meta.isPaused == 0 then lanes.catchUp() end
   if select.startsPartition(rule) then
     reply.dueInMs, reply.take = 0, takeToPartition(id, rule, args.worker)
   elseif args.slots == 0 then

@@ -21,7 +21,7 @@ local M = {}
 local call, meta = redis.call, task.meta
 
 -- The name of the lock on the whole task.
-M.WHOLE_TASK = format.MAIN_LANE
+M.WHOLE_TASK = format.MAIN_BUFFER
 
 -- Lua hashes every string that it makes, and a long join several times over, so only short pieces are joined, and only
 -- up to the size of its buffer.
@@ -145,15 +145,18 @@ function M.settled(id)
   return settled
 end
 
--- Gives the requests in a take's text, each with its `line`, its `serial` and its `index`.
+-- Gives the requests in a take's text, each with its `line`, its `lane`, its `serial` and its `index`.
 function M.requestsIn(pieces)
-  local requests, serial = {}, nil
+  local requests, lane, serial = {}, nil, nil
   for _, piece in ipairs(pieces) do
     for _, text in ipairs(line.split(piece)) do
       if text:find('\t', 1, true) then
-        requests[#requests + 1], serial = { line = text, serial = serial, index = #requests }, serial + 1
+        requests[#requests + 1], serial = { line = text, lane = lane, serial = serial, index = #requests }, serial + 1
+      elseif text:find('^%d') then
+        lane, serial = format.MAIN_BUFFER .. (text:match(',(%d+/)') or format.PLAIN_TAG), tonumber(text:match('^%d+'))
       elseif text:sub(1, 1) ~= format.BATCH_MARK then
-        serial = tonumber(text:match('^%d+')) or parked.parse(text).serial
+        local request = parked.parse(text)
+        lane, serial = request.lane, request.serial
       end
     end
   end

@@ -17,7 +17,7 @@ local stored = fields[2] and cmsgpack.unpack(fields[2]) or {}
 setmetatable(stored, {
   -- What each field is until it is set.
   __index = function(_, field)
-    if field == 'timerAt' or field == 'nextDueAt' then return format.NEVER end
+    if field == 'timerAt' or field == 'nextDueAt' or field == 'lanesDueAt' then return format.NEVER end
     return (field == 'keeper' or field == 'partition') and '' or 0
   end,
 })
@@ -67,6 +67,12 @@ function M.setRule(rule)
   if rule ~= M.ruleText then call('HSET', keys.meta, 'rule', rule) end
   M.ruleText, decodedRule = rule, nil
   meta.maxWaiting = M.rule() and M.rule().maxWaiting or 0
+  meta.ruleRank = M.rule() and M.rule().rank or 0
+end
+
+-- The rank of a request whose caller gave it no priority.
+function M.defaultRank()
+  return meta.ruleRank > 0 and meta.ruleRank or format.NORMAL
 end
 
 -- Has `hook` run once the script has its reply. A module uses it to write many small changes in one command.

@@ -1,0 +1,123 @@
+-- A buffer is the lanes whose requests may share a batch. The task has one of its own, whose record is `meta`, and one
+-- for each key.
+--
+-- A batch is filled from the highest priority first. Lanes of one priority take turns: the first fills the batch as far
+-- as it can, and goes to the back.
+local format = require('format')
+local keyed = require('keyed')
+local lanes = require('lanes')
+local parked = require('parked')
+local task = require('task')
+local turns = require('turns')
+
+local M = {}
+local meta = task.meta
+
+-- A buffer's ready requests that are counted, and their size.
+function M.size(buffer)
+  return buffer.streamed + buffer.due + buffer.others, buffer.streamedBytes + buffer.dueBytes + buffer.othersBytes
+end
+
+local function isReady(lane)
+  return lane.streamed + lane.due > 0
+end
+
+-- The lane whose turn it is, and its rank.
+local function nextLane(buffer)
+  local lane = buffer.others > 0 and turns.first(buffer == meta and format.MAIN_BUFFER or buffer.name)
+  if not lane then
+    -- Only an append-only file that was cut short inside a script leaves a count with no lane.
+    if buffer.others > 0 then
+      buffer.others, buffer.othersBytes = 0, 0
+    end
+  elseif
+    not isReady(buffer)
+    or lane.rank < format.NORMAL
+    or (lane.rank == format.NORMAL and lane.turn < buffer.turn)
+  then
+    return lane, lane.rank
+  end
+  return isReady(buffer) and buffer or nil, format.NORMAL
+end
+
+-- The rank of the most urgent request in the task's own buffer.
+function M.topRank()
+  turns.save()
+  local lane, rank = nextLane(meta)
+  return lane and rank or format.NEVER
+end
+
+-- For each rank, when the first request of that priority or a higher one became ready in the task's own buffer. Then
+-- the age of its oldest request, which a retry keeps.
+function M.oldest()
+  local readyAt, age = lanes.oldest()
+  if meta.others == 0 then return { format.NEVER, readyAt, readyAt }, age end
+  local high, normal, low = unpack(turns.ages(format.MAIN_BUFFER))
+  normal = math.min(high, normal, readyAt)
+  return { high, normal, math.min(normal, low) }, math.min(age, normal, low)
+end
+
+-- When the oldest request of any buffer became ready, or will.
+function M.oldestAnywhere()
+  local delayed = lanes.nextDelayed(0)
+  local oldest = math.min(M.oldest()[format.LOW], delayed and delayed.readyAt or format.NEVER, meta.lanesDueAt)
+  return math.min(oldest, keyed.oldestAge(), turns.oldestAside())
+end
+
+-- Starts reading about `expected` requests from a buffer. The reading must be closed.
+function M.open(buffer, consumer, expected)
+  turns.save()
+  -- With several lanes, it is not known how much each will give.
+  if buffer.others > 0 then expected = 0 end
+  return { buffer = buffer, consumer = consumer, expected = expected, oldest = format.NEVER }
+end
+
+-- When the request that follows a mark became ready.
+local function readyAtOf(mark)
+  return tonumber(mark:match('^%d+-(%d+)')) or parked.parse(mark).readyAt
+end
+
+local function readLane(reading, lane, out, mostCount, mostBytes, isFirst)
+  local cursor, markAt = reading[lane], #out + 1
+  if cursor then return lanes.read(cursor, out, mostCount, mostBytes, isFirst) end
+  cursor = lanes.open(lane, reading.consumer, reading.expected)
+  reading[lane], reading[#reading + 1] = cursor, cursor
+  local count, bytes = lanes.read(cursor, out, mostCount, mostBytes, isFirst)
+  if count > 0 and reading.buffer == meta then reading.oldest = math.min(reading.oldest, readyAtOf(out[markAt])) end
+  return count, bytes
+end
+
+-- Adds one batch to a take's text, and gives its count and size.
+function M.read(reading, out, mostCount, mostBytes)
+  local buffer, count, bytes = reading.buffer, 0, 0
+  repeat
+    local isShared, lane = buffer.others > 0, nextLane(buffer)
+    if not lane then break end
+    local more, moreBytes = readLane(reading, lane, out, mostCount - count, mostBytes - bytes, count == 0)
+    count, bytes = count + more, bytes + moreBytes
+    -- A lane whose next request did not fit keeps its turn.
+    if isShared and (more > 0 or not isReady(lane)) then turns.pass(lane, lane == buffer) end
+  until count == mostCount or isReady(lane)
+  return count, bytes
+end
+
+-- Gives when the first request that was read from the task's own buffer became ready.
+function M.close(reading)
+  for _, cursor in ipairs(reading) do
+    lanes.close(cursor)
+  end
+  return reading.oldest
+end
+
+-- Adds one batch from the buffer of a key to a take's text, and gives its count and size.
+function M.readKey(buffer, out, mostCount, mostBytes)
+  if buffer.others == 0 and buffer.due <= mostCount and buffer.dueBytes <= mostBytes and meta.retried == 0 then
+    return lanes.takeAll(buffer, out)
+  end
+  local reading = M.open(buffer, nil, mostCount)
+  local count, bytes = M.read(reading, out, mostCount, mostBytes)
+  M.close(reading)
+  return count, bytes
+end
+
+return M

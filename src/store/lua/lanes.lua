@@ -1,0 +1,371 @@
+-- Lanes are where requests wait, each in order of readiness: by the time that they became ready, then by serial.
+--
+-- A lane of the task's own buffer is a stream, merged with its parked requests. The delayed ones among those are simply
+-- its future: they never move, and are counted as ready once they are due. The lane of a key has only parked requests.
+--
+-- A buffer's record is also its plain lane: `meta` for the task's own buffer, and one from `keyed` for a key. Any other
+-- lane has a `tag` and a record from `turns`, and counts in the `others` of its buffer unless it is set aside.
+local bulk = require('bulk')
+local campaigns = require('campaigns')
+local format = require('format')
+local ids = require('ids')
+local keyed = require('keyed')
+local keys = require('keys')
+local line = require('line')
+local parked = require('parked')
+local stream = require('stream')
+local tags = require('tags')
+local task = require('task')
+local turns = require('turns')
+
+local M = {}
+local call, meta = redis.call, task.meta
+
+-- The most delayed requests that one script counts as ready, and the most lanes that share that number.
+local CATCH_UP_COUNT, CATCH_UP_LANES = 5000, 200
+
+local function bufferNamed(name)
+  return name == format.MAIN_BUFFER and meta or keyed.get(name)
+end
+
+function M.get(bufferName, tag)
+  return tag == format.PLAIN_TAG and bufferNamed(bufferName) or turns.get(bufferName .. tag)
+end
+
+local function nameOf(lane)
+  if lane == meta then return format.MAIN_LANE end
+  return lane.tag and lane.name or lane.name .. format.PLAIN_TAG
+end
+
+-- Brings the totals that include a lane with a tag up to this count and size.
+local function tally(lane, count, bytes, age)
+  local more, moreBytes = count - lane.tallied, bytes - lane.talliedBytes
+  lane.tallied, lane.talliedBytes = count, bytes
+  if lane.isAside then
+    meta.aside = meta.aside + more
+    return
+  end
+  local buffer = bufferNamed(lane.buffer)
+  buffer.others, buffer.othersBytes = buffer.others + more, buffer.othersBytes + moreBytes
+  -- A campaign that was sealed flushes each buffer that its requests are in, or come to.
+  local campaign = age and campaigns.ofLane(lane.tag)
+  if campaign and age <= campaign.flushedAt then
+    buffer.flushedUpTo = math.max(buffer.flushedUpTo, campaign.flushedAt)
+  end
+  if buffer ~= meta then keyed.change(buffer, age, lane.rank) end
+end
+
+-- Call it after any change to a lane. If requests have only joined it, `age` is that of the oldest of them.
+local function noteChange(lane, age)
+  if lane == meta then return end
+  if not lane.tag then return keyed.change(lane, age, format.NORMAL) end
+  turns.change(lane, age)
+  meta.othersStreamed, lane.talliedStream = meta.othersStreamed + lane.streamed - lane.talliedStream, lane.streamed
+  tally(lane, lane.streamed + lane.due, lane.streamedBytes + lane.dueBytes, age)
+end
+
+-- Makes a lane follow its campaign, which may have been paused, resumed, sealed or cancelled. Gives true if the lane
+-- has only now been set aside.
+function M.align(lane, campaign)
+  if not lane.isStored then return false end
+  local wasAside, isAside = lane.isAside, campaigns.isStopped(campaign)
+  if wasAside and isAside then return false end
+  if isAside or wasAside then tally(lane, 0, 0) end
+  turns.save()
+  lane.isAside = isAside
+  noteChange(lane, lane.age)
+  return isAside
+end
+
+-- Adds a run of requests at the end of a lane's stream, and gives its first serial.
+function M.append(lane, count, lines, readyAt)
+  local serial = stream.append(lane, count, lines, readyAt)
+  if lane ~= meta then noteChange(lane, readyAt) end
+  return serial
+end
+
+local function isCounted(lane, request)
+  return request.readyAt < lane.nextDueAt or (request.readyAt == lane.nextDueAt and request.serial < lane.nextDueSerial)
+end
+
+local function firstUncounted(lane)
+  return parked.position(nameOf(lane), lane.nextDueAt, lane.nextDueSerial)
+end
+
+local function countAsReady(lane, request)
+  lane.due, lane.dueBytes = lane.due + 1, lane.dueBytes + request.size
+  parked.noteAge(request)
+  return request.age
+end
+
+-- Counts a request into a lane of the task's own buffer, where it may be delayed. Gives its age if it is ready.
+local function countIn(lane, request)
+  if not isCounted(lane, request) then return format.NEVER end
+  if request.readyAt <= task.now then return countAsReady(lane, request) end
+  lane.nextDueAt, lane.nextDueSerial = request.readyAt, request.serial
+  return format.NEVER
+end
+
+local function loadAll(runs)
+  local bufferNames, laneNames = {}, {}
+  for _, run in ipairs(runs) do
+    if run[1] ~= format.MAIN_BUFFER then bufferNames[#bufferNames + 1] = run[1] end
+    if run[2] ~= format.PLAIN_TAG then laneNames[#laneNames + 1] = run[1] .. run[2] end
+  end
+  keyed.load(bufferNames)
+  if #laneNames > 0 then turns.load(laneNames) end
+end
+
+-- Parks members in their lanes. Each of `runs` is the name of a buffer, a tag, how many of the members are for that
+-- lane, and the age of the oldest of those.
+function M.push(runs, members)
+  local places, at, match, sub = {}, 0, string.match, string.sub
+  loadAll(runs)
+  for _, run in ipairs(runs) do
+    local bufferName, tag, count, age = run[1], run[2], run[3], run[4]
+    local lane, isKeyed, bytes = M.get(bufferName, tag), bufferName ~= format.MAIN_BUFFER, 0
+    local length, readyAge = #bufferName + #tag + parked.STAMP_LENGTH, format.NEVER
+    for i = at + 1, at + count do
+      local member = members[i]
+      local id, idAt = match(member, '\n([^\t]*)()', length + 1)
+      idAt = idAt - #id
+      places[2 * i - 1], places[2 * i], bytes = id, sub(member, 1, length), bytes + #member - idAt + 2
+      if not isKeyed then
+        readyAge = math.min(readyAge, countIn(lane, parked.parse(member)))
+      elseif idAt > length + 2 then
+        parked.noteAge(parked.parse(member))
+      end
+    end
+    if isKeyed then
+      lane.due, lane.dueBytes, readyAge = lane.due + count, lane.dueBytes + bytes, age
+    end
+    noteChange(lane, readyAge)
+    at = at + count
+  end
+  parked.add(members)
+  ids.place(places)
+end
+
+-- The same for requests that are tables, as `parked.member` takes them, and all for one lane.
+function M.park(name, requests)
+  if #requests == 0 then return end
+  local members, age = {}, format.NEVER
+  for i, request in ipairs(requests) do
+    request.lane = name
+    members[i], age = parked.member(request), math.min(age, request.age or request.readyAt)
+  end
+  local bufferName, tag = tags.split(name)
+  M.push({ { bufferName, tag, #members, age } }, members)
+end
+
+function M.removeParked(request)
+  local lane = M.get(tags.split(request.lane))
+  parked.remove(request)
+  if isCounted(lane, request) then
+    parked.forgetAge(request)
+    lane.due, lane.dueBytes = lane.due - 1, lane.dueBytes - request.size
+  end
+  noteChange(lane)
+  task.onExit(parked.resetIfEmpty)
+end
+
+-- Whether a request, at a place that `ids.find` gave, is still in its lane. If not, it is in a take.
+function M.holds(place)
+  if place.position then return parked.has(place.position) end
+  return place.serial >= M.get(format.MAIN_BUFFER, place.tag).head
+end
+
+-- Takes one request out of its lane, and gives it. A stream entry cannot change, so its other requests are parked,
+-- where their times and serials keep them in order.
+function M.remove(place)
+  if place.position then
+    local request = parked.parseWhole(parked.at(place.position))
+    M.removeParked(request)
+    return request
+  end
+  local lane, removed, others = M.get(format.MAIN_BUFFER, place.tag), nil, {}
+  for _, request in ipairs(stream.removeEntry(lane, place.serial)) do
+    if request.serial == place.serial then
+      removed, request.lane = request, nameOf(lane)
+    else
+      others[#others + 1] = request
+      ids.drop((line.header(request.line)))
+    end
+  end
+  noteChange(lane)
+  M.park(nameOf(lane), others)
+  return removed
+end
+
+-- Moves up to `count` requests from the start of a lane's stream to `out`, stopping before a time and a serial.
+function M.drainStream(lane, out, count, beforeAt, beforeSerial)
+  local cursor = stream.open(lane, nil, count)
+  stream.take(cursor, out, count, bulk.MOST_BYTES, true, beforeAt, beforeSerial)
+  stream.close(cursor)
+  noteChange(lane)
+end
+
+local function catchUpLane(lane, count, room)
+  local name, age = nameOf(lane), format.NEVER
+  local future = parked.position(name, task.now + 1, 0)
+  while lane.nextDueAt <= task.now and count > 0 and room > 0 do
+    local page, early = parked.page(firstUncounted(lane), future, count, room), {}
+    for _, member in ipairs(page) do
+      local request = parked.parse(member)
+      local dueAt = parked.dueAt(request)
+      count, room = count - 1, room - #member
+      lane.nextDueAt, lane.nextDueSerial = request.readyAt, request.serial + 1
+      if dueAt <= task.now then
+        age = math.min(age, countAsReady(lane, request))
+      else
+        parked.remove(request)
+        request.age = request.age < request.readyAt and request.age or nil
+        request.line, request.readyAt, request.offset = member:sub(request.markLength + 1), dueAt, meta.clockOffset
+        early[#early + 1] = request
+      end
+    end
+    M.park(name, early)
+    if #page == 0 then
+      local member = parked.first(name, future)
+      lane.nextDueAt, lane.nextDueSerial = member and parked.parse(member).readyAt or format.NEVER, 0
+    end
+  end
+  noteChange(lane, age)
+  return room
+end
+
+local function catchUpOthers(isAside)
+  local behind, room = turns.behind(isAside, CATCH_UP_LANES), bulk.MOST_BYTES
+  for _, lane in ipairs(behind) do
+    room = catchUpLane(lane, math.floor(CATCH_UP_COUNT / #behind), room)
+  end
+  turns.save()
+end
+
+-- Counts the delayed requests that have fallen due, as far as one script may.
+function M.catchUp()
+  if meta.nextDueAt <= task.now then catchUpLane(meta, CATCH_UP_COUNT, bulk.MOST_BYTES) end
+  if meta.lanesDueAt <= task.now then catchUpOthers(false) end
+end
+
+-- When the first delayed request that is not counted falls due, in any lane that is not set aside.
+function M.nextDueAt()
+  return math.min(meta.nextDueAt, meta.lanesDueAt)
+end
+
+local function uncounted(lane)
+  if lane.nextDueAt > task.now then return 0 end
+  return parked.count(nameOf(lane), firstUncounted(lane), parked.position(nameOf(lane), task.now + 1, 0))
+end
+
+-- All ready requests, in every lane. It leaves out those of lanes with a tag that fell due since a worker last looked.
+function M.waiting()
+  return meta.streamed + meta.due + meta.others + meta.keyed + meta.aside + uncounted(meta)
+end
+
+-- The same with those too, for as many lanes as one script may look at.
+function M.allWaiting()
+  local count = 0
+  for _, isAside in ipairs(meta.laneCount > 0 and { false, true } or {}) do
+    catchUpOthers(isAside)
+    for _, lane in ipairs(turns.behind(isAside, CATCH_UP_LANES)) do
+      count = count + uncounted(lane)
+    end
+  end
+  return count + M.waiting()
+end
+
+-- Every request that is yet to run, ready or not.
+function M.backlog()
+  return meta.streamed + meta.othersStreamed + call('ZCARD', keys.parked)
+end
+
+-- The first request of the main lane that is not counted as ready, or the one that is `later` places after it.
+function M.nextDelayed(later)
+  if meta.nextDueAt == format.NEVER then return nil end
+  local rank = bulk.digits(call('ZLEXCOUNT', keys.parked, '-', '(' .. format.MAIN_LANE) + meta.due + later)
+  local member = call('ZRANGE', keys.parked, rank, rank)[1]
+  local request = member and parked.parse(member)
+  return request and request.lane == format.MAIN_LANE and request or nil
+end
+
+-- When the main lane's first counted request became ready; and the same, with retries at the age that they keep.
+function M.oldest()
+  local member = meta.due > 0 and parked.first(format.MAIN_LANE)
+  local readyAt = math.min(stream.oldestAt(meta), member and parked.parse(member).readyAt or format.NEVER)
+  return readyAt, math.min(readyAt, parked.oldestRetryAge(format.MAIN_LANE))
+end
+
+-- Starts reading about `expected` requests from a lane. The cursor must be closed.
+function M.open(lane, consumer, expected)
+  return {
+    lane = lane,
+    stream = (lane == meta or lane.streamed > 0) and stream.open(lane, consumer, expected),
+    parked = lane.due > 0 and parked.open(nameOf(lane), lane.due, lane.dueBytes, expected),
+  }
+end
+
+local function merge(cursor, out, mostCount, mostBytes, isFirst)
+  local count, bytes = 0, 0
+  repeat
+    local room = mostBytes - bytes
+    local streamAt, streamSerial = stream.next(cursor.stream, room)
+    local parkedAt, parkedSerial = parked.next(cursor.parked, room)
+    local more, moreBytes
+    if parkedAt < streamAt or (parkedAt == streamAt and parkedSerial < streamSerial) then
+      local beforeAt = streamAt < format.NEVER and streamAt or nil
+      more, moreBytes = parked.take(cursor.parked, out, mostCount - count, room, isFirst, beforeAt, streamSerial)
+    else
+      local beforeAt = parkedAt < format.NEVER and parkedAt or nil
+      more, moreBytes = stream.take(cursor.stream, out, mostCount - count, room, isFirst, beforeAt, parkedSerial)
+    end
+    count, bytes, isFirst = count + more, bytes + moreBytes, false
+  until more == 0 or count == mostCount
+  return count, bytes
+end
+
+-- Adds requests to a take's text while they fit, and gives their count and size. `isFirst` is as for `stream.take`.
+function M.read(cursor, out, mostCount, mostBytes, isFirst)
+  local lane, read, source = cursor.lane, merge, cursor
+  if not cursor.parked then
+    read, source = stream.take, cursor.stream
+  elseif not cursor.stream then
+    read, source = parked.take, cursor.parked
+  end
+  -- A cursor that was opened for one batch may be kept for more.
+  if cursor.stream then cursor.stream.expected = math.max(cursor.stream.expected, mostCount) end
+  if cursor.parked then cursor.parked.expected = math.max(cursor.parked.expected, mostCount) end
+  local count, bytes = read(source, out, mostCount, mostBytes, isFirst)
+  if cursor.parked then
+    lane.due, lane.dueBytes = cursor.parked.left, cursor.parked.bytes
+  end
+  noteChange(lane)
+  return count, bytes
+end
+
+function M.close(cursor)
+  if cursor.stream then stream.close(cursor.stream) end
+  if cursor.parked then parked.close(cursor.parked) end
+  if cursor.parked and cursor.lane.due == 0 then parked.resetIfEmpty() end
+  noteChange(cursor.lane)
+end
+
+-- Moves the whole plain lane of a key to a take's text, and gives its count and size. That needs no measuring.
+function M.takeAll(lane, out)
+  local count, bytes = parked.takeAll(nameOf(lane), out), lane.dueBytes
+  lane.due, lane.dueBytes = 0, 0
+  noteChange(lane)
+  return count, bytes
+end
+
+-- Makes the counts of the plain lanes agree with the keys again, after a restart of Redis. See `stream.recount`.
+function M.recount()
+  stream.recount(meta)
+  local counted = parked.count(format.MAIN_LANE, nil, meta.nextDueAt < format.NEVER and firstUncounted(meta) or nil)
+  if counted ~= meta.due then
+    meta.due, meta.dueBytes, meta.nextDueAt, meta.nextDueSerial = 0, 0, 0, 0
+  end
+  if meta.laneCount == 0 then meta.keyed = call('ZCARD', keys.parked) - parked.count(format.MAIN_LANE) end
+end
+
+return M

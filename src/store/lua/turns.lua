@@ -1,0 +1,226 @@
+-- The records and indexes of every lane that has a priority or a campaign. A buffer's plain lane, which has neither,
+-- is kept in the buffer's own record, so a task that uses no other pays nothing for this.
+--
+-- A lane with ready requests is in two sorted sets, which order the lanes of each buffer by their text:
+--
+--     laneTurns   <buffer><rank><turn><tag>
+--     laneAges    <buffer><rank><age><tag>
+--
+-- The lane of a paused or cancelled campaign is set aside. It has no turn, and its age is listed under `ASIDE`.
+local bulk = require('bulk')
+local campaigns = require('campaigns')
+local format = require('format')
+local keys = require('keys')
+local parked = require('parked')
+local stream = require('stream')
+local tags = require('tags')
+local task = require('task')
+
+local M = {}
+local call, meta = redis.call, task.meta
+
+local ASIDE = '~'
+local NO_CAMPAIGN = '0000000000000000'
+
+local loaded, changed = {}, {}
+
+local function isReady(lane)
+  return lane.streamed + lane.due > 0
+end
+
+local function turnMember(lane)
+  return isReady(lane)
+    and not lane.isAside
+    and lane.buffer .. string.format('%d%016d', lane.rank, lane.turn) .. lane.tag
+end
+
+local function ageMember(lane)
+  if not isReady(lane) then return false end
+  local age = string.format('%013d', lane.age)
+  return lane.isAside and ASIDE .. age .. lane.name or lane.buffer .. string.format('%d', lane.rank) .. age .. lane.tag
+end
+
+-- A lane's score in `laneDues`, if it has delayed requests.
+local function dueScore(lane)
+  return lane.nextDueAt < format.NEVER and lane.nextDueAt + (lane.isAside and format.BAND or 0)
+end
+
+local function parse(name, record)
+  local buffer, tag = tags.split(name)
+  local lane = { name = name, buffer = buffer, tag = tag, rank = tags.rank(tag), isStored = record and true }
+  -- stylua: ignore
+  if record then
+    lane.isAside, lane.turn, lane.age, lane.due, lane.dueBytes, lane.nextDueAt, lane.nextDueSerial,
+      lane.streamed, lane.streamedBytes, lane.largestEntry, lane.head, lane.headBytes = cmsgpack.unpack(record)
+  else
+    lane.isAside, lane.turn, lane.age, lane.due, lane.dueBytes, lane.nextDueAt, lane.nextDueSerial =
+      campaigns.isStopped(campaigns.ofLane(tag)), 0, format.NEVER, 0, 0, format.NEVER, 0
+    lane.streamed, lane.streamedBytes, lane.largestEntry, lane.head, lane.headBytes = 0, 0, 0, format.NEVER, 0
+  end
+  lane.savedTurn, lane.savedAge, lane.savedDue = turnMember(lane), ageMember(lane), dueScore(lane)
+  -- What the totals of its buffer and its task include of it.
+  lane.tallied, lane.talliedBytes = lane.streamed + lane.due, lane.streamedBytes + lane.dueBytes
+  lane.talliedStream = lane.streamed
+  return lane
+end
+
+local function toRecord(lane)
+  -- stylua: ignore
+  return cmsgpack.pack(lane.isAside, lane.turn, lane.age, lane.due, lane.dueBytes, lane.nextDueAt, lane.nextDueSerial,
+    lane.streamed, lane.streamedBytes, lane.largestEntry, lane.head, lane.headBytes)
+end
+
+-- Reads many lanes at once, ahead of `get`.
+function M.load(names)
+  bulk.load(keys.lanes, names, loaded, parse)
+end
+
+-- A lane that does not exist is empty, and is stored only once it is changed.
+function M.get(name)
+  if not loaded[name] then M.load({ name }) end
+  return loaded[name]
+end
+
+local function relist(removed, added, saved, member)
+  if member == saved then return saved end
+  removed[#removed + 1] = saved or nil
+  if member then bulk.addPair(added, '0', member) end
+  return member
+end
+
+local function saveDue(lane)
+  local score = dueScore(lane)
+  if score == lane.savedDue then return end
+  if score then
+    call('ZADD', keys.laneDues, bulk.digits(score), lane.name)
+  else
+    call('ZREM', keys.laneDues, lane.name)
+  end
+  local _, first = bulk.first(keys.laneDues)
+  lane.savedDue, meta.lanesDueAt = score, first < format.BAND and first or format.NEVER
+end
+
+local function lookUpAge(lane)
+  return math.min(stream.oldestAt(lane), lane.due > 0 and parked.oldestAge(lane.name) or format.NEVER)
+end
+
+-- Writes the lanes that have changed, and deletes those that are empty. Call it before asking the indexes anything.
+function M.save()
+  if #changed == 0 then return end
+  local records, emptied, born, gone = {}, {}, {}, {}
+  local oldTurns, newTurns, oldAges, newAges = {}, {}, {}, {}
+  for _, lane in ipairs(changed) do
+    if not isReady(lane) and lane.nextDueAt < format.NEVER and not parked.first(lane.name) then
+      lane.nextDueAt = format.NEVER
+    end
+    lane.age, lane.isChanged = lane.age or lookUpAge(lane), false
+    lane.savedTurn = relist(oldTurns, newTurns, lane.savedTurn, turnMember(lane))
+    lane.savedAge = relist(oldAges, newAges, lane.savedAge, ageMember(lane))
+    saveDue(lane)
+
+    local isStored, member = isReady(lane) or lane.nextDueAt < format.NEVER, M.listing(lane)
+    if isStored then bulk.addPair(records, lane.name, toRecord(lane)) end
+    if isStored and not lane.isStored then
+      bulk.addPair(born, '0', member)
+    elseif lane.isStored and not isStored then
+      emptied[#emptied + 1], gone[#gone + 1] = lane.name, member
+    end
+    lane.isStored = isStored
+  end
+  changed, meta.laneCount = {}, meta.laneCount + #born / 2 - #gone
+  bulk.write('HSET', keys.lanes, records)
+  bulk.write('HDEL', keys.lanes, emptied)
+  bulk.write('ZADD', keys.laneList, born)
+  bulk.write('ZREM', keys.laneList, gone)
+  bulk.write('ZREM', keys.laneTurns, oldTurns)
+  bulk.write('ZADD', keys.laneTurns, newTurns)
+  bulk.write('ZREM', keys.laneAges, oldAges)
+  bulk.write('ZADD', keys.laneAges, newAges)
+end
+
+local function nextTurn()
+  meta.lastTurn = meta.lastTurn + 1
+  return meta.lastTurn
+end
+
+-- Notes that requests have joined a lane, with the age of the oldest; or left it, after which `save` looks its age up.
+function M.change(lane, age)
+  if lane.tallied == 0 then lane.turn = nextTurn() end
+  lane.age = age and lane.age and math.min(age, lane.age) or false
+  if not lane.isAside then meta.lanesDueAt = math.min(meta.lanesDueAt, lane.nextDueAt) end
+  if lane.isChanged then return end
+  lane.isChanged, changed[#changed + 1] = true, lane
+  if #changed == 1 then task.onExit(M.save) end
+end
+
+-- Sends a lane to the back of its priority. It may be a plain one.
+function M.pass(lane, isPlain)
+  lane.turn = nextTurn()
+  if isPlain then return end
+  call('ZREM', keys.laneTurns, lane.savedTurn)
+  lane.savedTurn = turnMember(lane)
+  if lane.savedTurn then call('ZADD', keys.laneTurns, '0', lane.savedTurn) end
+end
+
+local function firstBetween(key, from, before)
+  return call('ZRANGEBYLEX', key, '[' .. from, '(' .. before, 'LIMIT', '0', '1')[1]
+end
+
+-- The lane of a buffer whose turn it is, leaving out the plain one.
+function M.first(bufferName)
+  local member = firstBetween(keys.laneTurns, bufferName, bufferName .. ':')
+  return member and M.get(bufferName .. member:sub(#bufferName + format.SERIAL_DIGITS + 2))
+end
+
+-- The age of a buffer's oldest request at each rank, leaving out the plain lane.
+function M.ages(bufferName)
+  M.save()
+  local ages, rank = { format.NEVER, format.NEVER, format.NEVER }, format.HIGH
+  while rank <= format.LOW do
+    local member = firstBetween(keys.laneAges, bufferName .. bulk.digits(rank), bufferName .. ':')
+    if not member then break end
+    rank = tags.rank(member:sub(#bufferName + 1))
+    ages[rank], rank = tonumber(member:sub(#bufferName + 2, #bufferName + 1 + format.TIME_DIGITS)), rank + 1
+  end
+  return ages
+end
+
+-- When the oldest request that is set aside became ready, or will.
+function M.oldestAside()
+  if meta.laneCount == 0 then return format.NEVER end
+  M.save()
+  local member = firstBetween(keys.laneAges, ASIDE, ASIDE .. ':')
+  local dueAt = bulk.firstFrom(keys.laneDues, format.BAND)
+  return math.min(member and tonumber(member:sub(2, 1 + format.TIME_DIGITS)) or format.NEVER, dueAt - format.BAND)
+end
+
+-- Up to `count` lanes whose delayed requests have fallen due and are not counted yet.
+function M.behind(isAside, count)
+  M.save()
+  local from = isAside and format.BAND or 0
+  local found =
+    call('ZRANGE', keys.laneDues, bulk.digits(from), bulk.digits(from + task.now), 'BYSCORE', 'LIMIT', '0', count)
+  M.load(found)
+  for i, name in ipairs(found) do
+    found[i] = loaded[name]
+  end
+  return found
+end
+
+-- A lane's member of `laneList`, which orders all lanes by campaign. Those of the task's own buffer are first in each.
+function M.listing(lane)
+  return (tags.campaign(lane.tag) or NO_CAMPAIGN) .. lane.name
+end
+
+-- Sorts after the listing of every lane of the same campaign.
+function M.listingEnd(lane)
+  return (tags.campaign(lane.tag) or NO_CAMPAIGN) .. ':'
+end
+
+-- The first lane that is listed after some text, and before another if that is given.
+function M.listedAfter(from, before)
+  local member = call('ZRANGEBYLEX', keys.laneList, '(' .. from, before and '(' .. before or '+', 'LIMIT', '0', '1')[1]
+  return member and M.get(member:sub(format.SERIAL_DIGITS + 1))
+end
+
+return M
