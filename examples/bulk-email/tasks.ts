@@ -4,17 +4,22 @@ import { z } from 'zod';
 
 export const app = new App();
 
-const Recipient = z.object({ email: z.email(), name: z.string() });
+const Email = z.object({
+  email: z.email(),
+  name: z.string(),
+  subject: z.string().default('News from the farm'),
+  text: z.string().default('The harvest is in.'),
+});
 
-/** Sends the newsletter to one recipient, through the server at SMTP_URL. Its result is the email's Message-ID. */
-export const sendNewsletter = app.batches(
-  'send-newsletter',
+/** Sends one email, by default the newsletter, through the server at SMTP_URL. Its result is the Message-ID. */
+export const sendEmail = app.batches(
+  'send-email',
   {
     flushEvery: 50,
     flushInterval: 2,
     rateLimit: { requests: '100/s' }, // for all workers together
     retryDelay: 1, // a real mail server would want minutes
-    schema: [Recipient],
+    schema: [Email],
     resultSchema: z.string(),
   },
   async (requests, batch) => {
@@ -27,13 +32,13 @@ export const sendNewsletter = app.batches(
         request.release(); // this worker is stopping, so another sends it
         continue;
       }
-      const [{ email, name }] = request.args;
+      const [{ email, name, subject, text }] = request.args;
       try {
         const { messageId } = await mailer.sendMail({
           from: 'news@example.com',
           to: { name, address: email },
-          subject: 'News from the farm',
-          text: `Hello ${name},\n\nThe harvest is in.\n`,
+          subject,
+          text: `Hello ${name},\n\n${text}\n`,
         });
         request.resolve(messageId);
       } catch (error) {

@@ -6,7 +6,7 @@ import { promisify } from 'node:util';
 import { beforeAll, describe, expect, onTestFinished, test } from 'vitest';
 import { createProgram } from '../../dist/cli/program.js';
 import { VERSION } from '../../dist/store/format.js';
-import { useRedis } from '../support/harness.js';
+import { makeApp, useRedis } from '../support/harness.js';
 
 const redis = useRedis();
 const root = join(import.meta.dirname, '../..');
@@ -59,16 +59,78 @@ test('every TypeScript block compiles', () => {
   expect({ stdout, status }).toEqual({ stdout: '', status: 0 });
 });
 
-test("the README's first program runs", async () => {
-  const options = { cwd: join(scratch, 'README.md'), env: { ...process.env, SHEAF_BROKER_URL: redis.url } };
-  const worker = spawn(process.execPath, [join(root, 'dist/cli/main.js'), '-A', 'tasks.ts', 'worker'], options);
-  onTestFinished(() => worker.kill('SIGKILL'));
-  const printed = worker.stdout.toArray();
-  const { stdout } = await promisify(execFile)(join(root, 'node_modules/.bin/jiti'), ['send.ts'], options);
-  expect(stdout).toBe('Hello, north\nHello, south\nHello, east\n');
-  worker.kill('SIGTERM');
-  expect(await once(worker, 'exit')).toEqual([0, null]);
-  expect((await printed).join('')).toContain('one batch of 3');
+const optionsFor = (page) => ({ cwd: join(scratch, page), env: { ...process.env, SHEAF_BROKER_URL: redis.url } });
+
+/** Runs one of a page's programs, and gives what it printed. */
+async function run(page, file) {
+  const { stdout } = await promisify(execFile)(join(root, 'node_modules/.bin/jiti'), [file], optionsFor(page));
+  return stdout;
+}
+
+/** Starts `sheaf worker` on one of a page's modules. */
+function startWorker(page, file) {
+  const child = spawn(process.execPath, [join(root, 'dist/cli/main.js'), '-A', file, 'worker'], optionsFor(page));
+  onTestFinished(() => child.kill('SIGKILL'));
+  let printed = '';
+  child.stdout.setEncoding('utf8').on('data', (text) => {
+    printed += text;
+  });
+  return {
+    printed: () => printed,
+    untilPrinted: (text) => expect.poll(() => printed, { timeout: 30_000 }).toContain(text),
+    async stop() {
+      child.kill('SIGTERM');
+      expect(await once(child, 'close')).toEqual([0, null]);
+    },
+  };
+}
+
+test("the README's programs run", { timeout: 60_000 }, async () => {
+  const worker = startWorker('README.md', 'tasks.ts');
+  expect(await run('README.md', 'send.ts')).toBe('Hello, north\nHello, south\nHello, east\n');
+  expect(await run('README.md', 'campaign.ts')).toBe('finished: 3 of 3\n');
+  await worker.stop();
+  expect(worker.printed().match(/one batch of \d+/g)).toEqual(['one batch of 3', 'one batch of 3']);
+});
+
+describe('the page on campaigns', { timeout: 90_000 }, () => {
+  const page = 'docs/campaigns.md';
+
+  test('its mailing is sent, repeated, followed and replayed, and calls back once for each round', async () => {
+    const worker = startWorker(page, 'tasks.ts');
+    const shown = blocksIn('text').find((block) => block.page === page).code;
+    expect(await run(page, 'send.ts')).toBe('3 added, 0 already there\n2 of 3 sent\n');
+    await worker.untilPrinted(shown);
+    expect(await run(page, 'send.ts')).toBe('0 added, 3 already there\n2 of 3 sent\n');
+    expect(await run(page, 'follow.ts')).toBe('finished: 3 of 3\nspring/eve@example.invalid: No such mailbox\n');
+    expect(await run(page, 'replay.ts')).toBe('1 sent again in round 2\n');
+    await worker.untilPrinted('round 2');
+    await worker.stop();
+    expect(worker.printed().match(/(?<=spring is finished in )round \d/g)).toEqual(['round 1', 'round 2']);
+  });
+
+  test('its campaign is cancelled with no worker', async () => {
+    expect(await run(page, 'cancel.ts')).toBe('cancelled, with 2 revoked\n');
+  });
+
+  test('its urgent email is sent', async () => {
+    startWorker(page, 'tasks.ts');
+    expect(await run(page, 'urgent.ts')).toBe('sent\n');
+  });
+
+  test('its pipeline saves all sales in one batch, and then reports', async () => {
+    const worker = startWorker(page, 'pipeline.ts');
+    await makeApp(redis, { prefix: 'sheaf' }).sendTask('start-report', ['monday']);
+    await worker.untilPrinted('the report of');
+    expect(worker.printed().match(/^(saving|the report).*/gm)).toEqual([
+      'saving 6 sales',
+      'the report of monday covers 6 sales',
+    ]);
+  });
+
+  test('its eager campaign calls back', async () => {
+    expect(await run(page, 'eager.ts')).toBe('3 doubled\n');
+  });
 });
 
 describe('shell blocks', () => {

@@ -27,15 +27,23 @@ test('bulk-email delivers each row once, retries a 450, and keeps a 550 as a dea
   expect(output.match(/^Dead letter.*/gm)).toEqual([expect.stringMatching(/unknown@example.com: .*550/)]);
 });
 
-test('report-digest writes one file for each customer when the schedule flushes', async () => {
-  const { batches } = await complete('example', 'report-digest');
+test('report-pipeline writes every sale in bulk, and then builds one report of them all', async () => {
+  const { batches } = await complete('example', 'report-pipeline');
 
-  expect(filesOf('report-digest').sort()).toEqual([
-    'Orders of bakery\n   42.00 EUR  wheat flour\n   31.50 EUR  rye flour\n   29.00 EUR  spelt flour\n  102.50 EUR  in all\n',
-    'Orders of brewery\n  180.00 EUR  malted barley\n   64.75 EUR  hops\n  244.75 EUR  in all\n',
-    'Orders of stables\n   25.50 EUR  oats\n   12.00 EUR  straw\n   37.50 EUR  in all\n',
+  const ofTask = (name) => batches.filter((batch) => batch.task === name);
+  expect(ofTask('fetch-sales')).toHaveLength(12);
+  expect(ofTask('save-sale').map((batch) => batch.size)).toEqual([1000, 1000, 400]);
+  expect(ofTask('build-report')).toMatchObject([{ succeeded: 1 }]);
+  expect(query(outputOf('report-pipeline', 'sales.db'), 'SELECT count(*) AS n FROM sales')).toEqual([{ n: 2400 }]);
+  // Each of 12 shops sells each product 50 times.
+  expect(readFileSync(outputOf('report-pipeline', '2026-09-30.txt'), 'utf8').split('\n')).toEqual([
+    'Sales of 2026-09-30',
+    '  3900.00 EUR  honey',
+    '  2520.00 EUR  flour',
+    '  1860.00 EUR  eggs',
+    '  1530.00 EUR  oats',
+    '',
   ]);
-  expect(batches.map((batch) => batch.trigger)).toEqual(['manual', 'manual', 'manual']);
 });
 
 test('sqlite-insert stores every row of one batch but the bad one', async () => {

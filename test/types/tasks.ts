@@ -1,4 +1,4 @@
-import { App, type AsyncResult, type Request } from 'sheaf';
+import { App, type AsyncResult, type Campaign, type CampaignEnding, type Request } from 'sheaf';
 import { expectTypeOf } from 'vitest';
 import { z } from 'zod';
 
@@ -69,3 +69,33 @@ app.schedule('digest', { flush: send, cron: '0 9 * * *' });
 app.schedule('wrong', { task: add, args: ['1'], every: 60 });
 
 app.worker({ tasks: [send, 'add'] }).on('batchEnd', (event) => expectTypeOf(event.succeeded).toBeNumber());
+
+// A campaign has its task's types.
+const tell = app.task('tell', {}, (ending: CampaignEnding, owner: string) => `${owner}: ${ending.state}`);
+const spring = send.campaign('spring', { onEnd: { task: tell, args: ['owner'] }, priority: 'low' });
+expectTypeOf(spring).toEqualTypeOf<Campaign<[email: Email], Receipt>>();
+await spring.add(['a'], (to) => ({ args: [{ to }], id: to, priority: 'high' }));
+declare const addresses: AsyncIterable<string>;
+await spring.add(addresses, (to) => {
+  expectTypeOf(to).toBeString();
+  return { args: [{ to }] };
+});
+// @ts-expect-error The argument has another type.
+await spring.add(['a'], (to) => ({ args: [to] }));
+// @ts-expect-error An argument is missing.
+await add.campaign('sums').add([1], (x) => ({ args: [x] }));
+for await (const { value } of spring.results()) expectTypeOf(value).toEqualTypeOf<Receipt | undefined>();
+expectTypeOf(await spring.wait()).toEqualTypeOf<CampaignEnding>();
+// @ts-expect-error There is no such priority.
+send.campaign('spring', { priority: 'urgent' });
+
+// With schemas, add() takes the input and results() gives the output.
+await parse.campaign('numbers').add(['1'], (text) => ({ args: [text] }));
+// @ts-expect-error This is the schema's output.
+await parse.campaign('numbers').add([1], (number) => ({ args: [number] }));
+for await (const { value } of parse.campaign('numbers').results()) {
+  expectTypeOf(value).toEqualTypeOf<number | undefined>();
+}
+
+// A task that is known only by name takes any arguments.
+expectTypeOf(app.taskNamed('send').campaign('spring')).toEqualTypeOf<Campaign<unknown[], unknown>>();
