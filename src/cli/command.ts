@@ -1,5 +1,6 @@
 // What commands are declared with: help and actions, the flags that several share, and parsers for flags' values.
 import { type Command, InvalidArgumentError, Option } from 'commander';
+import type { Priority } from '../index.js';
 import { parseJson } from './text.js';
 
 /** The flags that every command takes. */
@@ -21,6 +22,7 @@ export interface AskingFlags extends AnswerFlags {
 
 /** The flags of a command that adds requests. */
 export interface SendingFlags extends AnswerFlags {
+  priority?: Priority;
   newTask?: boolean;
   allowEviction?: boolean;
   wait?: boolean;
@@ -60,7 +62,12 @@ export function canWait(command: Command, what: string): Command {
 
 /** Adds the flags of a command that adds requests. */
 export function sends(command: Command): Command {
+  const priority = new Option(
+    '--priority <priority>',
+    "batches are filled from the highest first (default: the task's)",
+  );
   return command
+    .addOption(priority.choices(['high', 'normal', 'low']))
     .option('--new-task', 'send even if the name is unknown and looks misspelt')
     .option('--allow-eviction', 'without -A, send even to a Redis that may evict a backlog')
     .addOption(jsonFlag());

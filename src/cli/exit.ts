@@ -32,6 +32,7 @@ const EXIT_BY_ERROR = new Map<string, number>([
   ['OptionError', EXIT.badInput],
   ['EncodeError', EXIT.badInput],
   ['SchemaError', EXIT.badInput],
+  ['CampaignError', EXIT.badInput],
   ['ConnectError', EXIT.redis],
   ['SendError', EXIT.redis],
   ['RedisFullError', EXIT.redis],

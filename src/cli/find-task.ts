@@ -61,7 +61,8 @@ async function noSuchTask(app: App, name: string, known: string[]): Promise<stri
   return `no task is named "${name}". ${(await didYouMean(name, known)) ?? others}`;
 }
 
-async function didYouMean(name: string, known: string[]): Promise<string | undefined> {
+/** Suggests the known name that is nearest to a misspelt one, if any is near. */
+export async function didYouMean(name: string, known: string[]): Promise<string | undefined> {
   const { suggest } = await import('../index.js');
   return suggest(name, known);
 }

@@ -15,6 +15,8 @@ export interface Column<Row> {
 
 const require = createRequire(import.meta.url);
 
+const WRITE_LENGTH = 64 * 1024;
+
 const BORDERS = ['top', 'top-mid', 'top-left', 'top-right', 'bottom', 'bottom-mid', 'bottom-left', 'bottom-right'];
 const RULES = ['left', 'left-mid', 'mid', 'mid-mid', 'right', 'right-mid'];
 const NO_LINES = { ...Object.fromEntries([...BORDERS, ...RULES].map((name) => [name, ''])), middle: '  ' };
@@ -42,6 +44,20 @@ export function table<Row>(columns: Column<Row>[], rows: readonly Row[]): string
 /** Prints text that is already safe, and a newline. */
 export function print(text: string): void {
   process.stdout.write(`${text}\n`);
+}
+
+/** Prints pieces of text that are already safe, no faster than they are read. It stops if the reader leaves. */
+export async function printAll(pieces: AsyncIterable<string>): Promise<void> {
+  const write = (text: string): Promise<unknown> => new Promise((done) => process.stdout.write(text, done));
+  let gathered = '';
+  for await (const piece of pieces) {
+    gathered += piece;
+    if (gathered.length < WRITE_LENGTH) continue;
+    const readerLeft = await write(gathered);
+    if (readerLeft) return;
+    gathered = '';
+  }
+  await write(gathered);
 }
 
 /** Prints a command's answer: its data with --json, or else one sentence. */

@@ -2,6 +2,7 @@
 // module, only inside the action that needs it.
 import { createRequire } from 'node:module';
 import { Command } from 'commander';
+import { declareCampaign } from './commands/campaign.js';
 import { declareDashboard } from './commands/dashboard.js';
 import { declareDead } from './commands/dead.js';
 import { declareEnqueue } from './commands/enqueue.js';
@@ -38,6 +39,7 @@ export function createProgram(): Command {
   declareDashboard(program);
   declareRequests(program);
   declareEnqueue(program);
+  declareCampaign(program);
   declareStatus(program);
   declareSteering(program);
   declareDead(program);

@@ -22,6 +22,11 @@ export function oneLine(message: string): string {
   return printable(withoutPasswords(lines.filter(Boolean).join(' ')));
 }
 
+/** Text as one word of a shell command, for the user to copy. */
+export function shellWord(text: string): string {
+  return /^[\w.:@/-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+}
+
 /** Cuts text to `length` characters. */
 export function shorten(text: string, length: number): string {
   return text.length > length ? `${text.slice(0, length - 1)}…` : text;

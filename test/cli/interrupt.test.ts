@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import { connect, createServer } from 'node:net';
 import { expect, onTestFinished, test } from 'vitest';
 import { gate, makeApp, range, sendAll, serve, useRedis } from '../support/harness.js';
-import { appModule, project, start } from './support.js';
+import { appModule, ask, project, start } from './support.js';
 
 const redis = useRedis();
 // More than Redis changes in one step.
@@ -61,6 +61,17 @@ test("the module's own signal listener neither delays an interrupted purge nor h
   });
   const ended = await interrupt(['-A', 'tasks.js', 'purge', 'task'], 'SIGINT', hasBegun, { cwd });
   expect(ended).toEqual(stoppedBy('SIGINT', 130));
+});
+
+test('Ctrl-C ends a cancel part-way, and running it again revokes the rest', async () => {
+  const campaign = makeApp(redis).taskNamed('task').campaign('spring');
+  await campaign.add(range(COUNT), (value) => ({ args: [value] }));
+  const hasBegun = async () => (await campaign.progress()).revoked > 0;
+  const args = ['campaign', 'cancel', 'task', 'spring'];
+
+  expect(await interrupt(args, 'SIGINT', hasBegun)).toEqual(stoppedBy('SIGINT', 130));
+  expect((await campaign.progress()).pending).toBeGreaterThan(0);
+  expect(await ask(redis, [...args, '--yes'])).toMatchObject({ state: 'cancelled', revoked: COUNT });
 });
 
 test.each([

@@ -296,7 +296,7 @@ describe('dead letters', () => {
     });
     expect(await run(redis, [...retry, '--include-may-have-run'])).toMatchObject({
       code: 1,
-      stderr: 'sheaf: skipped 1 that was superseded (the id has been sent again).\n',
+      stderr: 'sheaf: skipped 1 that was superseded (the id has been sent again) or in a cancelled campaign.\n',
     });
     expect(await task.stats()).toMatchObject({ dead: 1 });
   });

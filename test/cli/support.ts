@@ -61,6 +61,16 @@ export function start(redis, args, { input, env, ...options } = {}) {
 /** Runs the command to its end, and gives its `code`, `stdout` and `stderr`. */
 export const run = (redis, args, options = {}) => start(redis, args, options).ended;
 
+/**
+ * Starts the command with its standard error posing as a terminal, so that it draws its progress bars.
+ * `options.cwd` must be a `project`.
+ */
+export function startOnTerminal(redis, args, options) {
+  const preload = join(options.cwd, 'terminal.cjs');
+  writeFileSync(preload, 'Object.assign(process.stderr, { isTTY: true, columns: 120 });');
+  return start(redis, args, { ...options, env: { NODE_OPTIONS: `--require "${preload}"` } });
+}
+
 /** Runs the command with --json, expects it to succeed, and gives its answer. */
 export async function ask(redis, args, options = {}) {
   const { code, stdout, stderr } = await run(redis, [...args, '--json'], options);

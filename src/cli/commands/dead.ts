@@ -4,18 +4,22 @@ import type { AnswerFlags, AskingFlags, GlobalFlags } from '../command.js';
 import { addCommand, jsonFlag, wholeNumber, withFlags, yesFlag } from '../command.js';
 import { CommandError, EXIT, interruptible } from '../exit.js';
 import { withTask } from '../find-task.js';
-import { answer, type Column, confirm, note, print, table } from '../output.js';
+import { answer, type Column, confirm, note, print, printAll, table } from '../output.js';
 import { counted, digits, printable, shorten, timestamp, toJson } from '../text.js';
 
-interface ListFlags extends AnswerFlags {
-  limit: number;
-  cursor?: string;
+/** The flags that narrow a command to some of a task's letters. */
+interface Filter {
   group?: string;
+  campaign?: string;
 }
 
-interface SelectingFlags extends AskingFlags {
+interface ListFlags extends AnswerFlags, Filter {
+  limit: number;
+  cursor?: string;
+}
+
+interface SelectingFlags extends AskingFlags, Filter {
   all?: boolean;
-  group?: string;
   includeMayHaveRun?: boolean;
 }
 
@@ -48,13 +52,16 @@ export function declareDead(program: Command): void {
   ]);
   const limit = ['--limit <count>', 'how many to print', wholeNumber(1, 1_000), 20] as const;
   const group = ['--group <group>', 'only those with this kind of error'] as const;
+  const campaign = ['--campaign <name>', 'only those of this campaign'] as const;
   const addSelecting = (name: 'retry' | 'remove', description: string): Command =>
     addCommand(parent, `${name} <task> [ids...]`, description, [
       `dead ${name} send-email invoice-1042`,
       `dead ${name} send-email --all --yes`,
+      `dead ${name} send-email --campaign spring`,
     ])
       .option('--all', 'every dead letter of the task')
       .option(...group)
+      .option(...campaign)
       .addOption(yesFlag())
       .addOption(jsonFlag())
       .action(withFlags({ retry, remove }[name]));
@@ -63,10 +70,12 @@ export function declareDead(program: Command): void {
     .option(...limit)
     .option('--cursor <cursor>', 'go on from an earlier page')
     .option(...group)
+    .option(...campaign)
     .addOption(jsonFlag())
     .action(withFlags(list));
   addCommand(parent, 'groups <task>', 'count dead letters by kind of error', ['dead groups send-email'])
     .option(...limit)
+    .option(...campaign)
     .addOption(jsonFlag())
     .action(withFlags(groups));
   addCommand(parent, 'show <task> <id>', 'print one, with its arguments and stack', [
@@ -81,17 +90,17 @@ export function declareDead(program: Command): void {
   addSelecting('remove', 'delete dead letters');
   addCommand(parent, 'export <task>', 'print every dead letter as JSON Lines', ['dead export send-email > dead.jsonl'])
     .option(...group)
+    .option(...campaign)
     .action(withFlags(exportAll));
 }
 
 /** Prints a page of dead letters, newest first. */
 function list(flags: ListFlags, name: string): Promise<void> {
   return withTask(flags, name, async (task) => {
-    const { limit, cursor, group } = flags;
-    const page = await task.deadLetters.list({ limit, cursor, group });
-    const none = group === undefined ? 'No dead letters.' : 'None in that group. "sheaf dead groups" lists the groups.';
+    const { limit, cursor, group, campaign } = flags;
+    const page = await task.deadLetters.list({ limit, cursor, group, campaign });
     if (flags.json) return print(toJson({ items: page.items, cursor: page.cursor ?? null }));
-    print(page.items.length > 0 ? table(LETTER_COLUMNS, page.items) : none);
+    print(page.items.length > 0 ? table(LETTER_COLUMNS, page.items) : describeNone(flags));
     if (page.items.some((letter) => letter.mayHaveRun || letter.superseded)) print(`\n${RETRY_SKIPS}`);
     if (page.cursor) print(`\nThere are more. For the next page, add --cursor ${page.cursor}`);
   });
@@ -100,9 +109,9 @@ function list(flags: ListFlags, name: string): Promise<void> {
 /** Counts dead letters by kind of error. */
 function groups(flags: ListFlags, name: string): Promise<void> {
   return withTask(flags, name, async (task) => {
-    const found = await task.deadLetters.groups({ limit: flags.limit });
+    const found = await task.deadLetters.groups({ limit: flags.limit, campaign: flags.campaign });
     if (flags.json) print(toJson(found));
-    else print(found.length > 0 ? table(GROUP_COLUMNS, found) : 'No dead letters.');
+    else print(found.length > 0 ? table(GROUP_COLUMNS, found) : describeNone(flags));
   });
 }
 
@@ -116,17 +125,16 @@ function show(flags: AnswerFlags, name: string, id: string): Promise<void> {
 }
 
 /** Prints every dead letter as JSON Lines. */
-function exportAll(flags: GlobalFlags & { group?: string }, name: string): Promise<void> {
-  return withTask(flags, name, async (task) => {
+function exportAll(flags: GlobalFlags & Filter, name: string): Promise<void> {
+  async function* lines(task: TaskClient): AsyncGenerator<string> {
     let cursor: string | undefined;
     do {
-      const page = await task.deadLetters.list({ cursor, group: flags.group });
-      const lines = page.items.map((letter) => `${toJson(letter)}\n`).join('');
-      // Waiting for each write keeps a slow reader from filling memory.
-      const readerLeft = await new Promise((done) => process.stdout.write(lines, done));
-      cursor = readerLeft ? undefined : page.cursor;
+      const page = await task.deadLetters.list({ cursor, group: flags.group, campaign: flags.campaign });
+      for (const letter of page.items) yield `${toJson(letter)}\n`;
+      cursor = page.cursor;
     } while (cursor);
-  });
+  }
+  return withTask(flags, name, (task) => printAll(lines(task)));
 }
 
 /** Sends dead letters back to the buffer. */
@@ -161,9 +169,13 @@ function remove(flags: SelectingFlags, name: string, ids: string[]): Promise<voi
   });
 }
 
-function selection({ all, group }: SelectingFlags, ids: string[]): DeadLetterSelection {
-  const ways = [ids.length > 0, all, group !== undefined].filter(Boolean);
-  if (ways.length !== 1) throw new CommandError('say which dead letters, in one way: their ids, --group or --all.');
+function selection({ all, group, campaign }: SelectingFlags, ids: string[]): DeadLetterSelection {
+  const ways = [ids.length > 0, all, group !== undefined || campaign !== undefined].filter(Boolean);
+  if (ways.length !== 1)
+    throw new CommandError(
+      'say which dead letters, in one way: their ids, --all, or --group and --campaign, alone or together.',
+    );
+  if (campaign !== undefined) return { campaign, group };
   if (group !== undefined) return { group };
   return all ? 'all' : [...new Set(ids)];
 }
@@ -171,19 +183,29 @@ function selection({ all, group }: SelectingFlags, ids: string[]): DeadLetterSel
 async function describeSelection(task: TaskClient, which: DeadLetterSelection): Promise<string> {
   if (which === 'all') return `${counted((await task.stats()).dead, 'dead letter')} of "${task.name}"`;
   if ('length' in which) return `${counted(which.length, 'dead letter')} of "${task.name}"`;
-  const { items } = await task.deadLetters.list({ group: which.group, limit: 1 });
-  if (items.length > 0) return `the dead letters of "${task.name}" in the group "${which.group}"`;
-  throw new CommandError(
-    `no dead letter is in the group "${which.group}". "sheaf dead groups" lists them.`,
-    EXIT.failed,
-  );
+  const { group, campaign }: Filter = which;
+  const where = [group !== undefined && `the group "${group}"`, campaign !== undefined && `campaign "${campaign}"`]
+    .filter(Boolean)
+    .join(' of ');
+  const { items } = await task.deadLetters.list({ group, campaign, limit: 1 });
+  if (items.length > 0) return `the dead letters of "${task.name}" in ${where}`;
+  const lister = group === undefined ? 'sheaf campaign list' : 'sheaf dead groups';
+  throw new CommandError(`no dead letter is in ${where}. "${lister}" lists them.`, EXIT.failed);
+}
+
+/** Says that nothing was found, in such a way that a mistyped filter does not pass for a task with no letters. */
+function describeNone({ group, campaign }: Filter): string {
+  if (group !== undefined) return 'None in that group. "sheaf dead groups" lists the groups.';
+  if (campaign !== undefined) return 'None in that campaign. "sheaf campaign list" lists the campaigns.';
+  return 'No dead letters.';
 }
 
 function describeSkipped(count: number, includeMayHaveRun = false): string {
-  const superseded = `${count === 1 ? 'was' : 'were'} superseded (the id has been sent again)`;
-  if (includeMayHaveRun) return `skipped ${digits(count)} that ${superseded}.`;
+  const were = count === 1 ? 'was' : 'were';
+  const forGood = `${were} superseded (the id has been sent again) or in a cancelled campaign`;
+  if (includeMayHaveRun) return `skipped ${digits(count)} that ${forGood}.`;
   const advice = 'To run those that may have run, add --include-may-have-run.';
-  return `skipped ${digits(count)} that may have run or ${superseded}. ${advice}`;
+  return `skipped ${digits(count)} that may have run or ${forGood}. ${advice}`;
 }
 
 function noteMissing(ids: string[], found: number): void {
@@ -197,6 +219,7 @@ function describe(letter: DeadLetter): string {
   const { error, raw } = letter;
   const fields = {
     id: letter.id,
+    ...(letter.campaign !== undefined && { campaign: letter.campaign }),
     enqueued: timestamp(letter.enqueuedAt),
     failed: timestamp(letter.failedAt),
     retries: String(letter.retries),

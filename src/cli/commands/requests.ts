@@ -58,13 +58,13 @@ function secondsOrTime(text: string): number | string {
 
 /** Sends one request, and prints its id, or with --wait its result. */
 async function call(flags: CallFlags, name: string, given: unknown[]): Promise<void> {
-  const { args = given, kwargs, headers, countdown, eta, expires, id, allowEviction } = flags;
+  const { args = given, kwargs, headers, countdown, eta, expires, id, priority, allowEviction } = flags;
   if (flags.args !== undefined && given.length > 0) throw new CommandError('give arguments or --args, not both.');
   if (!Array.isArray(args)) throw new CommandError(`--args must be a JSON array, as in '[1, "two"]'.`);
   const send = async (app: App): Promise<void> => {
     const task = await findRecipient(app, name, flags);
     if (flags.wait) await requireResults(task);
-    const request = await task.applyAsync(args, { kwargs, headers, countdown, eta, expires, id });
+    const request = await task.applyAsync(args, { kwargs, headers, countdown, eta, expires, id, priority });
     if (!flags.wait) answer(flags, { id: request.id, duplicate: request.duplicate }, request.id);
     if (request.duplicate) note(`the id "${request.id}" was already taken, so nothing was added.`);
     else await noteIfStalled(task);

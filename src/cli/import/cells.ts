@@ -38,7 +38,8 @@ export function isBlank(cell: string): boolean {
 export function toCells(parsed: unknown, lastLine: number, delimiter: string): Cells {
   const { record, raw } = parsed as Parsed;
   const line = record.reduce((first, cell) => first - countNewlines(cell), lastLine);
-  if (!raw.includes('"')) return { line, cells: record.map((cell) => cell.trimEnd()), hasRunawayQuote: false };
+  const isPlain = (cell: string): boolean => !cell.startsWith('"') && cell === cell.trimEnd();
+  if (record.every(isPlain)) return { line, cells: record, hasRunawayQuote: false };
 
   const pieces = raw.split(delimiter);
   let hasRunawayQuote = false;

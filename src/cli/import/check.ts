@@ -1,9 +1,9 @@
 import type { Call, TaskClient } from '../../index.js';
 import { CommandError, messageOf } from '../exit.js';
 import { note } from '../output.js';
+import { ProgressBar } from '../progress-bar.js';
 import { counted } from '../text.js';
 import { idOf } from './ids.js';
-import { ProgressBar } from './progress.js';
 import { Repeats } from './repeats.js';
 import type { CheckedFile, ImportFlags, RowCall, Rows } from './row.js';
 
@@ -14,8 +14,13 @@ export async function checkRows(rows: Rows, task: TaskClient, flags: ImportFlags
   const ids = new Repeats();
   const count = await checkEach(rows, task, flags, ids);
   ids.finish();
-  const repeats = ids.isEmpty ? 0 : await countRepeats(rows, flags, ids);
+  const repeats = ids.isEmpty || sendsCopies(flags) ? 0 : await countRepeats(rows, flags, ids);
   return { total: count - repeats, repeats, calls: () => callsOf(rows, flags, ids) };
+}
+
+/** Identical rows share the id made from their content. Each is still a request, so the copies are numbered. */
+function sendsCopies({ idColumn, skipRepeats }: ImportFlags): boolean {
+  return idColumn === undefined && !skipRepeats;
 }
 
 /** Checks each row by itself, adds its id to `ids`, and gives the number of rows. */
@@ -65,8 +70,12 @@ async function* callsOf(rows: Rows, flags: ImportFlags, ids: Repeats): AsyncGene
   for await (const { line, value, fault } of rows()) {
     if (fault) throw new CommandError('the file changed while it was being sent.');
     const id = idOf(value, flags);
-    if (id !== undefined && occurrenceOf(id, line).number > 1) continue;
-    const call: Call = id === undefined ? { args: [value] } : { id, args: [value] };
+    const number = id === undefined ? 1 : occurrenceOf(id, line).number;
+    if (number > 1 && !sendsCopies(flags)) continue;
+    const call: Call =
+      id === undefined ? { args: [value] } : { id: number > 1 ? `${id}-${number}` : id, args: [value] };
+    // A campaign holds the priority for all its requests.
+    if (flags.priority && flags.campaign === undefined) call.priority = flags.priority;
     yield { line, call };
   }
 }

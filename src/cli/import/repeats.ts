@@ -1,5 +1,5 @@
 // Finds the rows of a file that have the same key, without keeping the keys: those of a million rows would take over
-// 100 MB. A first pass keeps 8 bytes of each key's hash, and later passes follow only the hashes that came twice.
+// 100 MB. A first pass keeps a short hash of each key, and later passes follow only the hashes that came twice.
 import { hash } from 'node:crypto';
 
 /** A row's place among the rows that have its key. */

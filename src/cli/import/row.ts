@@ -14,6 +14,8 @@ export interface ImportFlags extends SendingFlags {
   idColumn?: string;
   idPrefix?: string;
   skipRepeats?: boolean;
+  campaign?: string;
+  append?: boolean;
   dryRun?: boolean;
 }
 

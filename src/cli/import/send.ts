@@ -1,27 +1,34 @@
-import type { Call, GroupResult, TaskClient } from '../../index.js';
+import type { Call, Campaign, GroupResult, TaskClient } from '../../index.js';
+import { isCampaignError, progressIfKnown } from '../campaign/find.js';
 import { CommandError, exitCodeOf, exitCodeOfSignal, messageOf } from '../exit.js';
-import { digits } from '../text.js';
-import { ProgressBar } from './progress.js';
+import { ProgressBar } from '../progress-bar.js';
+import { counted, digits } from '../text.js';
 import type { CheckedFile, ImportFlags, RowCall } from './row.js';
 
 // A group holds the id of each of its requests, so a file is sent as many small groups, to bound the memory.
 const GROUP_SIZE = 2_000;
 
+/** What Redis made of some rows. A task's answer also has their ids, and a campaign's has not. */
+type Sent = GroupResult | { accepted: number; duplicates: number };
+
 /** Sends the rows of a checked file, and knows how far it has got. */
 export class Sender {
   accepted = 0;
   duplicates = 0;
-  /** What was sent. It is kept only for --wait. */
+  /** What was sent. It is kept only for --wait outside a campaign. */
   readonly groups: GroupResult[] = [];
   #lastLine = 0;
+  /** The line of the first row that Redis did not take, if it stopped part-way through a group. */
+  #stoppedAtLine: number | undefined;
 
   constructor(
     private readonly task: TaskClient,
+    private readonly campaign: Campaign | undefined,
     private readonly file: CheckedFile,
     private readonly flags: ImportFlags,
   ) {}
 
-  /** Sends every row, in order. If an error or `interrupt` stops it, what it throws says where. */
+  /** Sends every row in order, and seals the campaign. If an error or `interrupt` stops it, what it throws says where. */
   async send(interrupt: AbortSignal): Promise<void> {
     const bar = new ProgressBar('Sending', this.file.total);
     const unsent = this.file.calls();
@@ -31,7 +38,9 @@ export class Sender {
         await this.#sendGroup(unsent, interrupt);
         bar.update(this.#handled);
       }
+      await this.campaign?.seal();
     } catch (error) {
+      if (this.campaign && isCampaignError(error)) throw new CommandError(await this.#describeRefusal(this.campaign));
       throw new CommandError(`${messageOf(error)} ${this.#describeStop(error)}`, exitCodeOf(error));
     } finally {
       bar.stop();
@@ -54,30 +63,44 @@ export class Sender {
         yield row.call;
       }
     }
+    const { task, campaign } = this;
     try {
-      this.#record(await this.task.delayMany(calls(), (call) => call), lines);
+      const asItIs = (call: Call): Call => call;
+      this.#record(await (campaign ? campaign.add(calls(), asItIs) : task.delayMany(calls(), asItIs)), lines);
     } catch (error) {
-      const { sent } = error as { sent?: GroupResult };
+      const { sent } = error as { sent?: Sent };
       if (sent) this.#record(sent, lines);
       throw error;
     }
   }
 
-  #record(group: GroupResult, lines: number[]): void {
-    this.accepted += group.accepted;
-    this.duplicates += group.duplicates;
-    this.#lastLine = lines[group.ids.length - 1] ?? this.#lastLine;
-    if (this.flags.wait) this.groups.push(group);
+  #record(sent: Sent, lines: number[]): void {
+    this.accepted += sent.accepted;
+    this.duplicates += sent.duplicates;
+    this.#lastLine = lines[sent.accepted + sent.duplicates - 1] ?? this.#lastLine;
+    this.#stoppedAtLine = lines[sent.accepted + sent.duplicates];
+    if (this.flags.wait && 'ids' in sent) this.groups.push(sent);
+  }
+
+  /** The campaign takes no more rows, so running the command again would not help, as it does after other errors. */
+  async #describeRefusal(campaign: Campaign): Promise<string> {
+    const state = (await progressIfKnown(campaign))?.state ?? 'gone';
+    const sent =
+      this.accepted > 0 ? `Only ${counted(this.accepted, 'row was', 'rows were')} added.` : 'Nothing was sent.';
+    const row = this.#stoppedAtLine === undefined ? 'some rows of this file' : `the row on line ${this.#stoppedAtLine}`;
+    const advice = 'Send the rows that it lacks, and only those, to a campaign with another name.';
+    return `campaign "${campaign.name}" is ${state}, and lacks ${row}. ${sent} ${advice}`;
   }
 
   #describeStop(error: unknown): string {
     const through = this.#handled > 0 ? `, through line ${this.#lastLine}` : '';
     const { mayBeStored } = error as { mayBeStored?: boolean };
-    const unconfirmed = mayBeStored
-      ? ', and perhaps some of the next, which only --id-column keeps from running twice'
-      : '';
+    const unconfirmed =
+      mayBeStored && !this.campaign
+        ? ', and perhaps some of the next, which only --id-column keeps from running twice'
+        : '';
     const advice =
-      this.flags.idColumn === undefined
+      this.flags.idColumn === undefined && !this.campaign
         ? `To send only the rest, run it again with --first-line ${Math.max(this.#lastLine + 1, this.flags.firstLine ?? 1)}.`
         : 'Run the same command again to send the rest.';
     return `Redis has ${digits(this.#handled)} of ${digits(this.file.total)} rows${through}${unconfirmed}. ${advice}`;

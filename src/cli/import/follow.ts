@@ -1,39 +1,12 @@
+// Waits for the requests of an import that is no campaign.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { SingleBar } from 'cli-progress';
 import type { GroupResult, Progress, TaskClient } from '../../index.js';
-import { digits } from '../text.js';
+import { ProgressBar } from '../progress-bar.js';
 
 /** Requests counted by state. Unlike `Progress`, it has `expired` even when that is 0. */
 export type Counts = Required<Progress>;
 
 const POLL_MS = 250;
-
-/** Shows how far a step has got, on standard error if that is a terminal. It leaves nothing behind. */
-export class ProgressBar {
-  readonly #bar: SingleBar;
-
-  constructor(label: string, total?: number) {
-    this.#bar = new SingleBar({
-      format: total === undefined ? `${label} {value} rows` : `${label} {bar} {percentage}%  {value} of {total}`,
-      formatValue: (value) => digits(value),
-      barCompleteChar: '█',
-      barIncompleteChar: '░',
-      barsize: 30,
-      clearOnComplete: true,
-      // By default the bar turns the terminal's line wrapping off, and after Ctrl-C it would stay off.
-      linewrap: true,
-    });
-    this.#bar.start(total ?? Number.MAX_SAFE_INTEGER, 0);
-  }
-
-  update(done: number): void {
-    this.#bar.update(done);
-  }
-
-  stop(): void {
-    this.#bar.stop();
-  }
-}
 
 /**
  * Follows requests until all have ended or `signal` is aborted, and counts them by state. It also ends when the task
