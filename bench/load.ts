@@ -16,6 +16,9 @@ export interface Load {
   flushInterval?: number;
   /** Sheaf only: the requests come from Celery's queue. */
   celery?: boolean;
+  /** Sheaf only, in bulk: the requests are added to a campaign, and have ids of their own. */
+  campaign?: boolean;
+  ownIds?: boolean;
 }
 
 /** The argument of every request. */

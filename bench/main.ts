@@ -3,6 +3,7 @@ import { createRequire } from 'node:module';
 import { arch, availableParallelism, constants } from 'node:os';
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { BuildError, buildCommit, currentBuild } from './builds.js';
+import { measureCampaigns } from './campaigns.js';
 import { drawChart } from './chart.js';
 import { type CostRow, measureCosts } from './costs.js';
 import { measureIdleTasks, measureIdleWorkers, measureRateLimit } from './fleet.js';
@@ -21,6 +22,7 @@ interface Flags extends Settings {
   against?: string;
   rivals?: boolean;
   growth?: boolean;
+  campaigns?: boolean;
   upgrade?: string;
   soak?: number;
   chart?: string;
@@ -51,6 +53,7 @@ const command = new Command('npm run bench --')
   .option('--against <git ref>', 'compare with that commit of Sheaf, in place of BullMQ and the loop')
   .option('--rivals', 'with --against, measure BullMQ and the loop too')
   .option('--growth', 'measure huge backlogs, long scripts, idle cost and the cost table (--only cost) instead')
+  .addOption(new Option('--campaigns', 'measure campaigns and priorities instead').conflicts(['against', 'growth']))
   .addOption(
     new Option(
       '--upgrade <git ref>',
@@ -94,6 +97,8 @@ try {
     rows.push(...(await measureSoak(rig, flags, flags.soak)));
   } else if (flags.upgrade && other) {
     rows.push(...(await measureUpgrade(rig, other, flags)));
+  } else if (flags.campaigns) {
+    rows.push(...(await measureCampaigns(rig, flags)));
   } else if (flags.growth) {
     for (const measure of [
       measureIdleTasks,

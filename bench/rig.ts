@@ -7,6 +7,7 @@ import { Redis } from 'ioredis';
 import { startRedis } from '../scripts/redis-server.js';
 import type { Commands } from './agent.js';
 import { type Build, currentBuild } from './builds.js';
+import { percentile } from './row.js';
 
 /** A process to give commands to, one at a time. */
 export type Agent = Commands;
@@ -77,6 +78,17 @@ export class Rig {
     }
     // A command that a script calls is counted by itself and also in the script, so the sum would count it twice.
     return { scripts, busyUs: Math.max(scriptUs, commandUs) };
+  }
+
+  /** The median of Redis's time in commands, over some tries of `work`. */
+  async medianBusyUs(tries: number, work: () => Promise<unknown>): Promise<number> {
+    const timesUs = [];
+    while (timesUs.length < tries) {
+      await this.redis.config('RESETSTAT');
+      await work();
+      timesUs.push((await this.commandStats()).busyUs);
+    }
+    return percentile(timesUs, 0.5);
   }
 
   /** Waits until Redis has run no script for this long. */

@@ -96,6 +96,14 @@ export class Stage {
     return parts.flat();
   }
 
+  /** Adds `count` requests to a campaign, numbered from 0. */
+  async add(campaign: string, count: number): Promise<void> {
+    for (let from = 0; from < count; from += PART_SIZE) {
+      const payloads = makePayloads(from, Math.min(PART_SIZE, count - from), this.payloadBytes);
+      await this.task.campaign(campaign).add(payloads, (payload) => ({ args: [payload] }));
+    }
+  }
+
   /** Starts a worker, which holds each batch until `endBatch()`. */
   async startWorker(options: WorkerOptions = {}): Promise<Worker> {
     const worker = this.#app.worker(options).on('batchEnd', ({ id }) => {

@@ -1,4 +1,4 @@
-import { App, type Request } from 'sheaf';
+import { App, type Call, type Request } from 'sheaf';
 import { CELERY_BACKEND_DB, type Contender, type Load, type Payload, TASK } from '../load.js';
 
 function define(app: App, load: Load, handle: (payload: Payload) => number) {
@@ -18,9 +18,12 @@ export const sheaf: Contender = {
   async producer(load) {
     const app = new App({ broker: load.url });
     const task = app.taskNamed<[Payload]>(TASK);
+    const toCall = (payload: Payload): Call<[Payload]> =>
+      load.ownIds ? { args: [payload], id: `recipient-${payload.n}@example.com` } : { args: [payload] };
     await app.connect();
     return {
-      sendBulk: (payloads) => task.delayMany(payloads, (payload) => ({ args: [payload] })),
+      sendBulk: (payloads) =>
+        load.campaign ? task.campaign('newsletter').add(payloads, toCall) : task.delayMany(payloads, toCall),
       sendOne: (payload) => task.delay(payload),
       close: () => app.close(),
     };
