@@ -6,7 +6,7 @@
 //
 // Redis runs a script's declarations anew on each call, and for a small call they would cost more than its work. So
 // constants are written in where they are used, and a function is made only when it is first called: each has a number
-// in the table `F`, whose `__index` makes it.
+// in the table `F`, whose `__index` makes it. So is a variable that starts as a table, when a function needs it.
 import assert from 'node:assert';
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -49,7 +49,7 @@ class Module {
   imports = new Map();
   /** A local by its name, and an export by `M.` and its name. */
   names = new Map();
-  /** Its statements that are not functions, in order. */
+  /** Its statements that every script with it runs, in order. */
   body = [];
 
   constructor(name, file, bundler) {
@@ -58,6 +58,10 @@ class Module {
     for (const statement of statements) {
       // Indents and comments go, and every line keeps its number.
       statement.lua = this.#rewrite(statement.node, statement.needs).replace(/^ *(--.*)?/gm, '');
+      if (statement.isLazy) statement.lua += ' made = true';
+      const made = [...statement.needs].filter((other) => other.isLazy && other !== statement);
+      if (made.length > 0)
+        statement.lua = `local _ = ${made.map(({ number }) => `F[${number}]`).join(', ')} ${statement.lua}`;
     }
   }
 
@@ -106,7 +110,10 @@ class Module {
       statement.variables.push(`${this.name}_${name.replace('.', '_')}`);
       this.names.set(name, { lua: statement.variables.at(-1), needs: [statement] });
     }
-    this.body.push(statement);
+    statement.isLazy =
+      node.type === 'LocalStatement' && node.init.some(({ type }) => type === 'TableConstructorExpression');
+    if (statement.isLazy) statement.number = ++this.bundler.functionCount;
+    else this.body.push(statement);
     return statement;
   }
 
@@ -267,7 +274,7 @@ class Bundler {
 
     const parts = [
       `${script.addsWork ? '' : '#!lua flags=allow-oom'}\n-- sheaf:${script.name}`,
-      `local ${['call', BASE, 'F', ...body.flatMap(({ variables }) => variables)].join(', ')} = redis.call`,
+      `local ${['call', BASE, 'F', ...[...functions, ...body].flatMap(({ variables }) => variables)].join(', ')} = redis.call`,
       `F = setmetatable({}, { __index = function(_, number) local made`,
       ...search(functions),
       'F[number] = made return made end })',

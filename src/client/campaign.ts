@@ -54,13 +54,18 @@ export interface CampaignPage {
 const MAX_ON_END_BYTES = 256 * 1024;
 const POLL_MS = 3_000;
 
-const CHECKS = { onEnd: anything, priority: priorityRank, abandonAfter: duration(1) };
+const onEndOptions = is('like { task: report, args: [] }', (value) => typeof value === 'object' && !isTask(value));
+const CHECKS = { onEnd: onEndOptions, priority: priorityRank, abandonAfter: duration(1) };
 const HINTS = { callback: 'Did you mean "onEnd"?', onComplete: 'Did you mean "onEnd"?' };
 const ON_END_CHECKS = { task: anything, args: is<unknown[]>('an array', Array.isArray) };
 const onEndTask = is<{ name: string } | string>(
   'a task or its name',
-  (value) => typeof value === 'string' || typeof (value as { applyAsync?: unknown } | null)?.applyAsync === 'function',
+  (value) => typeof value === 'string' || isTask(value),
 );
+
+function isTask(value: unknown): boolean {
+  return typeof (value as { applyAsync?: unknown } | null)?.applyAsync === 'function';
+}
 
 function encodeOnEnd(where: string, given: unknown): string {
   const { task, args = [] } = checkOptions(`${where}: onEnd`, given, ON_END_CHECKS);

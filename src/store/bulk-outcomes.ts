@@ -26,14 +26,16 @@ interface SentOutcomes {
   /** A field and then its outcome; and the length of the longest value. */
   values: string[];
   largest: number;
-  /** Those with no value whose ids Sheaf made. */
-  blocks: BlockLeft[];
+  /** Those with a short value or none, whose ids Sheaf made. */
+  blocks: [name: string, lines: string][];
   /** The groups of ids whose callers are to be woken, a line each. */
   groups: string;
 }
 
 // A block's name is all of an id but its last characters.
 const SLOT_LENGTH = '.00'.length;
+// A block's outcomes are copied each time that some are added.
+const SHORT_VALUE_LENGTH = 64;
 const HEX = Array.from({ length: 256 }, (_, value) => value.toString(16).padStart(2, '0'));
 
 /** Gathers requests that succeeded. */
@@ -53,7 +55,7 @@ export class Successes {
     const block = isInBlock(envelope) ? this.#blocks.add(id) : undefined;
     if (!block) this.#placed.push(id);
     if (envelope.origin.tag.length > SERIAL_DIGITS) {
-      this.#ofCampaign(envelope.origin.tag).add(envelope, value, isKept);
+      this.#ofCampaign(envelope.origin.tag).add(envelope, block, value, isKept);
       return;
     }
     if (flags !== '') {
@@ -92,19 +94,28 @@ class CampaignSuccesses {
   #count = 0;
   #largest = 0;
   readonly #values: string[] = [];
-  readonly #blocks = new Blocks();
+  readonly #blocks = new Map<string, { slots: number[]; lines: string }>();
   readonly #groups: string[] = [];
 
   constructor(readonly tag: string) {}
 
-  add({ id, flags }: Envelope, value: string, isKept: boolean): void {
+  /** @param block The name of the id's block, if that is known already. */
+  add({ id, flags }: Envelope, block: string | undefined, value: string, isKept: boolean): void {
+    const group = block ?? resultGroup(id);
     this.#count++;
-    if (value === '' && isGeneratedId(flags)) this.#blocks.add(id);
-    else this.#values.push(id.slice(id.indexOf('/') + 1), `S${value}`);
-    if (value.length > this.#largest) this.#largest = value.length;
-    if (!isKept) return;
-    const group = resultGroup(id);
-    if (group !== this.#groups.at(-1)) this.#groups.push(group);
+    if (isKept && group !== this.#groups.at(-1)) this.#groups.push(group);
+    if (value.length > SHORT_VALUE_LENGTH || !(block || isGeneratedId(flags))) {
+      this.#values.push(id.slice(id.indexOf('/') + 1), `S${value}`);
+      this.#largest = Math.max(this.#largest, value.length);
+      return;
+    }
+    let ofBlock = this.#blocks.get(group);
+    if (!ofBlock) {
+      ofBlock = { slots: [], lines: '' };
+      this.#blocks.set(group, ofBlock);
+    }
+    if (value === '') ofBlock.slots.push(slotOf(id));
+    else ofBlock.lines += `${HEX[slotOf(id)]}01${value}\n`;
   }
 
   encode(): SentOutcomes {
@@ -113,7 +124,7 @@ class CampaignSuccesses {
       count: this.#count,
       values: this.#values,
       largest: this.#largest,
-      blocks: this.#blocks.encode(),
+      blocks: Array.from(this.#blocks, ([name, { slots, lines }]) => [name, lines + logOf(slots, '', '\n')]),
       groups: this.#groups.join('\n'),
     };
   }
@@ -137,11 +148,15 @@ export class Blocks {
   }
 
   encode(): BlockLeft[] {
-    return Array.from(this.#slots, ([name, slots]) => {
-      const log = spans(slots).map(([from, to]) => `-${HEX[from]}${HEX[to - from + 1]}`);
-      return [name, slots.length, log.join('')];
-    });
+    return Array.from(this.#slots, ([name, slots]) => [name, slots.length, logOf(slots, '-', '')]);
   }
+}
+
+/** Spells each stretch of slots as its first slot and its length, between two marks. */
+function logOf(slots: readonly number[], before: string, after: string): string {
+  return spans(slots)
+    .map(([from, to]) => before + HEX[from] + HEX[to - from + 1] + after)
+    .join('');
 }
 
 /** The place in its block of an id that Sheaf made. */

@@ -87,12 +87,13 @@ export function aboutCampaign(task: string, storedName: string): string {
 export function refusalError(task: string, storedName: string, refusal: Refusal): CampaignError {
   const takesNothing = 'so it takes no new requests. Use another name for those.';
   const reasons: Partial<Record<Refusal, string>> = {
-    unknown: 'does not exist. The first add() or seal() creates it, and it goes resultExpires after it has ended.',
+    unknown: 'does not exist. It has had no add() or seal() yet, or it ended longer ago than resultExpires.',
     finished: `is sealed, ${takesNothing}`,
     cancelled: `was cancelled, ${takesNothing}`,
     abandoned: `was abandoned after nobody added to it for abandonAfter, ${takesNothing}`,
   };
-  const reason = reasons[refusal] ?? `exists with another ${refusal}. Give the same, or leave it out.`;
+  const reason =
+    reasons[refusal] ?? `exists with another ${refusal}. Give the one that it was created with, or leave it out.`;
   return new CampaignError(`${aboutCampaign(task, storedName)} ${reason}`);
 }
 
@@ -183,11 +184,11 @@ export async function* readOutcomes(store: TaskStore, name: string): AsyncGenera
   } while (cursor !== '0');
 }
 
-function* successesIn(block: string, log: string): Generator<CampaignResult> {
-  for (const [, from = '', length = ''] of log.matchAll(/-(..)(..)/g)) {
+function* successesIn(block: string, lines: string): Generator<CampaignResult> {
+  for (const [, from = '', length = '', value = ''] of lines.matchAll(/(..)(..)([^\n]*)\n/g)) {
     const first = Number.parseInt(from, 16);
     for (let slot = first; slot < first + Number.parseInt(length, 16); slot++) {
-      yield { id: `${block}.${slot.toString(16).padStart(2, '0')}`, state: 'SUCCESS' };
+      yield { id: `${block}.${slot.toString(16).padStart(2, '0')}`, ...parseOutcome('S', value) };
     }
   }
 }

@@ -132,7 +132,7 @@ describe('options', () => {
     ['a\nb', {}, OptionError, 'with no control characters'],
     [7, {}, OptionError, 'not 7'],
     ['spring', { onend: {} }, OptionError, 'Did you mean "onEnd"?'],
-    ['spring', { onEnd: () => {} }, OptionError, 'onEnd: options must be an object'],
+    ['spring', { onEnd: () => {} }, OptionError, 'onEnd must be like { task: report, args: [] }'],
     ['spring', { onEnd: { task: function report() {} } }, OptionError, 'onEnd.task must be a task or its name'],
     ['spring', { onEnd: { task: 'report', args: 'owner' } }, OptionError, 'args must be an array'],
     ['spring', { onEnd: { task: 'report', args: [() => {}] } }, EncodeError, 'onEnd.args[0]'],
@@ -177,15 +177,25 @@ describe('results()', () => {
     expect(results).toHaveLength(3_000);
   });
 
-  test('keeps the state and the id of a result that was forgotten', async () => {
-    const { task } = await startTask(redis, { flushEvery: 1 }, echo);
-    const spring = task.campaign('spring');
-    await spring.add([1], withId);
-    await task.result('spring/1').get();
-    await task.result('spring/1').forget();
-    await expect(task.result('spring/1').get()).rejects.toThrow('the result was forgotten');
-    expect(await spring.add([1], withId)).toMatchObject({ duplicates: 1 });
-  });
+  test.each([withId, toCall])(
+    'keeps the state of a result that was forgotten, and the others whole (%#)',
+    async (call) => {
+      const { task } = await startTask(redis, { flushEvery: 3 }, echo);
+      const spring = task.campaign('spring');
+      await spring.add(['a', 'b', 'c'.repeat(100)], call);
+      await spring.seal();
+      await spring.wait();
+      const [first, second, third] = await resultsOf(spring);
+      await task.result(first.id).forget();
+      await expect(task.result(first.id).get()).rejects.toThrow('the result was forgotten');
+      expect(await task.result(second.id).get()).toBe('b');
+      expect(await resultsOf(spring)).toEqual([
+        { id: first.id, state: 'SUCCESS', error: expect.any(Error) },
+        second,
+        third,
+      ]);
+    },
+  );
 });
 
 test('campaigns() lists them in pages, newest first', async () => {

@@ -281,7 +281,8 @@ class Audit {
       const [outcomes, pending] = [this.map(KEYS.outcomes + number), pendingIn.get(number) ?? []];
       const ended = { S: 0, U: 0, F: 0, X: 0 };
       for (const [field, outcome] of outcomes) {
-        if (field[0] === '\t') ended.S += sum([...outcome.matchAll(/-..(..)/g)], ([, hex]) => Number.parseInt(hex, 16));
+        if (field[0] === '\t')
+          ended.S += sum([...outcome.matchAll(/..(..)[^\n]*\n/g)], ([, hex]) => Number.parseInt(hex, 16));
         else if (field[0] !== '\n') ended[outcome[0]]++;
         if (outcome[1] === '@')
           this.check(outcomes.has(`\n${outcome.slice(2)}`), `the error of ${name}/${field} is gone`);

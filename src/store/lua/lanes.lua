@@ -71,9 +71,8 @@ function M.align(lane, campaign)
   local wasAside, isAside = lane.isAside, campaigns.isStopped(campaign)
   if wasAside and isAside then return false end
   if isAside or wasAside then tally(lane, 0, 0) end
-  turns.save()
   lane.isAside = isAside
-  noteChange(lane, lane.age)
+  noteChange(lane, turns.age(lane))
   return isAside
 end
 

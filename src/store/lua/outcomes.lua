@@ -2,7 +2,8 @@
 -- what keeps an own id taken. Its fields, which store/campaigns.ts reads too:
 --
 --     <id, without the campaign>   the code of a result, and then its value, or the mark and the hash of its error
---     <BLOCK_MARK><block>          the slots of that block that succeeded with no value, as ids.lua logs them
+--     <BLOCK_MARK><block>          the successes of that block whose values are short, a line each: a slot and a count
+--                                  in hex, and the value. Only slots with no value share a line
 --     <newline><hash>              an error
 local bulk = require('bulk')
 local campaigns = require('campaigns')
@@ -43,7 +44,7 @@ function M.addAll(campaign, run)
   local key, values = keyOf(campaign), run.values
   for _, block in ipairs(run.blocks) do
     local field = format.BLOCK_MARK .. fieldOf(campaign, block[1])
-    bulk.addPair(values, field, (call('HGET', key, field) or '') .. block[3])
+    bulk.addPair(values, field, (call('HGET', key, field) or '') .. block[2])
   end
   bulk.write('HSET', key, values)
   campaign.largestOutcome = math.max(campaign.largestOutcome, run.largest)
@@ -53,14 +54,16 @@ function M.remove(campaign, id)
   call('HDEL', keyOf(campaign), fieldOf(campaign, id))
 end
 
-local function succeededInBlock(campaign, field)
+-- Gives the outcome of a request that is stored with its block, and that block's field without it.
+local function findInBlock(campaign, field)
   local block, slot = field:match('^(%x+)%.(%x%x)$')
-  local log = block and call('HGET', keyOf(campaign), format.BLOCK_MARK .. block)
-  for from, length in (log or ''):gmatch('-(%x%x)(%x%x)') do
+  local text = block and call('HGET', keyOf(campaign), format.BLOCK_MARK .. block) or ''
+  for at, from, length, value, after in text:gmatch('()(%x%x)(%x%x)([^\n]*)\n()') do
     local distance = tonumber(slot, 16) - tonumber(from, 16)
-    if distance >= 0 and distance < tonumber(length, 16) then return true end
+    if distance >= 0 and distance < tonumber(length, 16) then
+      return 'S' .. value, text:sub(1, at - 1) .. text:sub(after)
+    end
   end
-  return false
 end
 
 local function errorHash(outcome)
@@ -73,7 +76,7 @@ function M.find(id)
   local campaign = name and campaigns.named(name)
   if not campaign then return nil end
   local field = fieldOf(campaign, id)
-  local outcome = call('HGET', keyOf(campaign), field) or succeededInBlock(campaign, field) and 'S'
+  local outcome = call('HGET', keyOf(campaign), field) or findInBlock(campaign, field)
   if not outcome then return nil end
   local hash = errorHash(outcome)
   return outcome:sub(1, 1), hash and call('HGET', keyOf(campaign), '\n' .. hash) or outcome:sub(2), campaign
@@ -103,7 +106,10 @@ end
 -- Drops a value. The state stays, since the id does.
 function M.forget(id)
   local code, body, campaign = M.find(id)
-  if code == 'S' and body ~= '' then M.add(campaign, id, { code = 'U', error = { json = FORGOTTEN } }) end
+  if code ~= 'S' or body == '' then return end
+  local _, rest = findInBlock(campaign, fieldOf(campaign, id))
+  if rest then call('HSET', keyOf(campaign), format.BLOCK_MARK .. fieldOf(campaign, id):sub(1, -4), rest) end
+  M.add(campaign, id, { code = 'U', error = { json = FORGOTTEN } })
 end
 
 -- Reads some of a campaign's outcomes, with the errors that they name.

@@ -14,7 +14,7 @@ local M = {}
 local meta = task.meta
 
 -- What one step may do, counted in small requests.
-M.STEP_COST = 1000
+M.STEP_COST = 800
 M.LANE_COST = 4
 
 local function takeFromStream(lane, count, beganAt, lastSerial)
@@ -68,7 +68,7 @@ function M.cancelLane(lane, budget)
   local function always()
     return ending
   end
-  while budget > 0 do
+  while budget > 0 and (lane.streamed + lane.due > 0 or lane.nextDueAt < format.NEVER) do
     local requests = lane.streamed > 0 and takeFromStream(lane, budget, format.NEVER, meta.lastSerial) or {}
     if #requests == 0 then requests = takeFromParked(lane.name, parked.endOf(lane.name), budget, meta.lastSerial) end
     if #requests == 0 then break end

@@ -7,6 +7,8 @@ local format = require('format')
 
 local M = {}
 
+local ZERO = 48
+
 function M.of(rank, campaign)
   return string.format('%d%s/', rank, campaign and campaign.number or '')
 end
@@ -17,12 +19,12 @@ function M.split(name)
 end
 
 function M.rank(tag)
-  return tonumber(tag:sub(1, 1))
+  return tag:byte() - ZERO
 end
 
 -- The number of the campaign in a tag, or at the end of a lane's name.
 function M.campaign(name)
-  return #name > format.SERIAL_DIGITS and name:find('^%d', -3) and name:sub(-format.SERIAL_DIGITS - 1, -2) or nil
+  return #name > format.SERIAL_DIGITS and name:byte(-3) >= ZERO and name:sub(-format.SERIAL_DIGITS - 1, -2) or nil
 end
 
 return M

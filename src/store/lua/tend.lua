@@ -26,8 +26,8 @@ local function sweep(campaign, budget)
   while listed and budget > 0 do
     local lane = turns.listedAfter(listed, campaign.number .. ':')
     if lane then
-      lanes.align(lane, campaign)
       if campaigns.isCancelled(campaign) then budget = purge.cancelLane(lane, budget) end
+      if budget <= 0 or not campaigns.isCancelled(campaign) then lanes.align(lane, campaign) end
     end
     if budget > 0 then listed = lane and turns.listing(lane) end
     budget = budget - purge.LANE_COST

@@ -28,37 +28,48 @@ local function isReady(lane)
   return lane.streamed + lane.due > 0
 end
 
-local function turnMember(lane)
-  return isReady(lane)
-    and not lane.isAside
-    and lane.buffer .. string.format('%d%016d', lane.rank, lane.turn) .. lane.tag
+-- What places a lane in each index, or false if it is not there. `laneDues` has the lanes with delayed requests.
+local function turnOf(lane)
+  return isReady(lane) and not lane.isAside and lane.turn
 end
 
-local function ageMember(lane)
-  if not isReady(lane) then return false end
-  local age = string.format('%013d', lane.age)
-  return lane.isAside and ASIDE .. age .. lane.name or lane.buffer .. string.format('%d', lane.rank) .. age .. lane.tag
+local function ageOf(lane)
+  return isReady(lane) and lane.age + (lane.isAside and format.BAND or 0)
 end
 
--- A lane's score in `laneDues`, if it has delayed requests.
-local function dueScore(lane)
+local function dueOf(lane)
   return lane.nextDueAt < format.NEVER and lane.nextDueAt + (lane.isAside and format.BAND or 0)
+end
+
+local function turnMember(lane, turn)
+  return lane.buffer .. string.format('%d%016d%s', lane.rank, turn, lane.tag)
+end
+
+local function ageMember(lane, age)
+  if age >= format.BAND then return ASIDE .. string.format('%013d', age - format.BAND) .. lane.name end
+  return lane.buffer .. string.format('%d%013d%s', lane.rank, age, lane.tag)
 end
 
 local function parse(name, record)
   local buffer, tag = tags.split(name)
-  local lane = { name = name, buffer = buffer, tag = tag, rank = tags.rank(tag), isStored = record and true }
+  -- Every field is named here, since a table that grows is made anew each time.
   -- stylua: ignore
-  if record then
-    lane.isAside, lane.turn, lane.age, lane.due, lane.dueBytes, lane.nextDueAt, lane.nextDueSerial,
-      lane.streamed, lane.streamedBytes, lane.largestEntry, lane.head, lane.headBytes = cmsgpack.unpack(record)
-  else
-    lane.isAside, lane.turn, lane.age, lane.due, lane.dueBytes, lane.nextDueAt, lane.nextDueSerial =
-      campaigns.isStopped(campaigns.ofLane(tag)), 0, format.NEVER, 0, 0, format.NEVER, 0
-    lane.streamed, lane.streamedBytes, lane.largestEntry, lane.head, lane.headBytes = 0, 0, 0, format.NEVER, 0
+  local lane = {
+    name = name, buffer = buffer, tag = tag, rank = tags.rank(tag), isStored = record and true, isChanged = false,
+    isAside = false, turn = 0, age = format.NEVER, due = 0, dueBytes = 0, nextDueAt = format.NEVER, nextDueSerial = 0,
+    streamed = 0, streamedBytes = 0, largestEntry = 0, head = format.NEVER, headBytes = 0,
+    savedTurn = false, savedAge = false, savedDue = false,
+    -- What the totals of its buffer and its task include of it.
+    tallied = 0, talliedBytes = 0, talliedStream = 0,
+  }
+  if not record then
+    lane.isAside = campaigns.isStopped(campaigns.ofLane(tag))
+    return lane
   end
-  lane.savedTurn, lane.savedAge, lane.savedDue = turnMember(lane), ageMember(lane), dueScore(lane)
-  -- What the totals of its buffer and its task include of it.
+  -- stylua: ignore
+  lane.isAside, lane.turn, lane.age, lane.due, lane.dueBytes, lane.nextDueAt, lane.nextDueSerial,
+    lane.streamed, lane.streamedBytes, lane.largestEntry, lane.head, lane.headBytes = cmsgpack.unpack(record)
+  lane.savedTurn, lane.savedAge, lane.savedDue = turnOf(lane), ageOf(lane), dueOf(lane)
   lane.tallied, lane.talliedBytes = lane.streamed + lane.due, lane.streamedBytes + lane.dueBytes
   lane.talliedStream = lane.streamed
   return lane
@@ -81,15 +92,15 @@ function M.get(name)
   return loaded[name]
 end
 
-local function relist(removed, added, saved, member)
-  if member == saved then return saved end
-  removed[#removed + 1] = saved or nil
-  if member then bulk.addPair(added, '0', member) end
-  return member
+-- Notes the members to remove from an index and to add to it, where a lane's place in it is no longer the `saved` one.
+local function relist(removed, added, lane, member, saved, place)
+  if saved and place ~= saved then removed[#removed + 1] = member(lane, saved) end
+  if place and place ~= saved then bulk.addPair(added, '0', member(lane, place)) end
+  return place
 end
 
 local function saveDue(lane)
-  local score = dueScore(lane)
+  local score = dueOf(lane)
   if score == lane.savedDue then return end
   if score then
     call('ZADD', keys.laneDues, bulk.digits(score), lane.name)
@@ -100,8 +111,10 @@ local function saveDue(lane)
   lane.savedDue, meta.lanesDueAt = score, first < format.BAND and first or format.NEVER
 end
 
-local function lookUpAge(lane)
-  return math.min(stream.oldestAt(lane), lane.due > 0 and parked.oldestAge(lane.name) or format.NEVER)
+-- The age of a lane's oldest request that is ready.
+function M.age(lane)
+  lane.age = lane.age or math.min(stream.oldestAt(lane), lane.due > 0 and parked.oldestAge(lane.name) or format.NEVER)
+  return lane.age
 end
 
 -- Writes the lanes that have changed, and deletes those that are empty. Call it before asking the indexes anything.
@@ -113,17 +126,17 @@ function M.save()
     if not isReady(lane) and lane.nextDueAt < format.NEVER and not parked.first(lane.name) then
       lane.nextDueAt = format.NEVER
     end
-    lane.age, lane.isChanged = lane.age or lookUpAge(lane), false
-    lane.savedTurn = relist(oldTurns, newTurns, lane.savedTurn, turnMember(lane))
-    lane.savedAge = relist(oldAges, newAges, lane.savedAge, ageMember(lane))
+    lane.age, lane.isChanged = M.age(lane), false
+    lane.savedTurn = relist(oldTurns, newTurns, lane, turnMember, lane.savedTurn, turnOf(lane))
+    lane.savedAge = relist(oldAges, newAges, lane, ageMember, lane.savedAge, ageOf(lane))
     saveDue(lane)
 
-    local isStored, member = isReady(lane) or lane.nextDueAt < format.NEVER, M.listing(lane)
+    local isStored = isReady(lane) or lane.nextDueAt < format.NEVER
     if isStored then bulk.addPair(records, lane.name, toRecord(lane)) end
     if isStored and not lane.isStored then
-      bulk.addPair(born, '0', member)
+      bulk.addPair(born, '0', M.listing(lane))
     elseif lane.isStored and not isStored then
-      emptied[#emptied + 1], gone[#gone + 1] = lane.name, member
+      emptied[#emptied + 1], gone[#gone + 1] = lane.name, M.listing(lane)
     end
     lane.isStored = isStored
   end
@@ -157,9 +170,9 @@ end
 function M.pass(lane, isPlain)
   lane.turn = nextTurn()
   if isPlain then return end
-  call('ZREM', keys.laneTurns, lane.savedTurn)
-  lane.savedTurn = turnMember(lane)
-  if lane.savedTurn then call('ZADD', keys.laneTurns, '0', lane.savedTurn) end
+  call('ZREM', keys.laneTurns, turnMember(lane, lane.savedTurn))
+  lane.savedTurn = turnOf(lane)
+  if lane.savedTurn then call('ZADD', keys.laneTurns, '0', turnMember(lane, lane.savedTurn)) end
 end
 
 local function firstBetween(key, from, before)
