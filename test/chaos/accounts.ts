@@ -1,10 +1,13 @@
 // Sets what Redis says at the end against what was sent, what was steered and what handlers noted.
-import type { DeadLetter, Result } from 'sheaf';
+import type { CampaignSummary, DeadLetter, Result } from 'sheaf';
+import type { ChaosCampaign } from './campaign.js';
+import { type Callback, type CampaignAccounts, settleCampaigns } from './campaign-accounts.js';
 import { LEASE_MS } from './faults.js';
-import type { Journal, Span } from './journal.js';
+import { type Journal, meets, type Span } from './journal.js';
 import type { Operator } from './operator.js';
 import type { Accepted } from './producer.js';
-import { countdownOf } from './workload.js';
+import type { TakeTimes } from './takes.js';
+import { countdownOf, PLANNED_ERROR } from './workload.js';
 
 /** All that is known once a run is over. */
 export interface Evidence {
@@ -13,6 +16,10 @@ export interface Evidence {
   readonly operator: Operator;
   readonly letters: readonly DeadLetter[];
   readonly journal: Journal;
+  /** What Redis says of each campaign, by its name. */
+  readonly campaigns: ReadonlyMap<string, CampaignSummary>;
+  readonly callbacks: readonly Callback[];
+  readonly takes: TakeTimes;
   /** When each worker that was ended on purpose was signalled, by its process id. */
   readonly endedAtMs: ReadonlyMap<number, number>;
   readonly absences: readonly (Span & { pid: number })[];
@@ -20,26 +27,34 @@ export interface Evidence {
   readonly rollbacks: readonly Span[];
 }
 
-/** What became of the accepted requests. Each has one of the five fates from `succeeded` to `unaccounted`. */
-export interface Accounts {
-  accepted: number;
+/** How many requests met each fate. */
+export interface Fates {
   /** SUCCESS with the right value, after a handler saw it, and with no dead letter. */
   succeeded: number;
   /** REVOKED, by a call that can have reached it. */
   revoked: number;
   /** FAILURE, and kept as a dead letter that may have run: its worker was really ended, or Redis lost writes. */
   lost: number;
+  /** FAILURE by plan, in a campaign that was cancelled, whose letters are not replayed. */
+  rejected: number;
   /** Unknown to Redis, which accepted it after a snapshot that it went back to. */
   vanished: number;
   unaccounted: number;
+  /** Those of the successes that came after a planned failure. */
+  replayed: number;
+}
+
+/** What became of the accepted requests, each of which has one fate, and of their campaigns. */
+export interface Accounts extends Fates, CampaignAccounts {
+  accepted: number;
   /** The first few that are unaccounted for. */
   examples: string[];
   /** The lost requests that no handler saw. */
   lostUnseen: number;
   /** Those of the revoked requests that a purge ended. */
   purged: number;
-  /** The requests that succeeded after their planned failure. */
-  replayed: number;
+  /** Those of the revoked requests whose campaign was cancelled. */
+  cancelled: number;
   /** Runs that no retry, replay or second call asked for. */
   duplicates: number;
   /** Own ids that Redis took for new while it had them. */
@@ -71,7 +86,8 @@ interface Case {
   readonly runs: readonly Run[];
 }
 
-const FATES = ['succeeded', 'revoked', 'lost', 'vanished'] as const;
+const FATES = ['succeeded', 'revoked', 'lost', 'rejected', 'vanished'] as const;
+const NO_FATES: Fates = { succeeded: 0, revoked: 0, lost: 0, rejected: 0, vanished: 0, unaccounted: 0, replayed: 0 };
 
 /** Whether a letter is one that a fault of this run explains. A worker's id has its process id. */
 export function isExplained(letter: DeadLetter, faults: Pick<Evidence, 'endedAtMs' | 'rollbacks'>): boolean {
@@ -89,23 +105,41 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
       runsOf.set(number, [...(runsOf.get(number) ?? []), { pid, atMs, attempt }]);
   }
 
-  const fates = { succeeded: 0, revoked: 0, lost: 0, vanished: 0, unaccounted: 0 };
-  const counts = { accepted: 0, lostUnseen: 0, purged: 0, replayed: 0, duplicates: 0, idsAcceptedTwice: 0 };
+  const knownIds = new Map<unknown, string>([
+    ...letters.map(({ args, id }) => [args[0], id] as const),
+    ...journal.held.flatMap(({ requests }) => requests),
+  ]);
+
+  const fates = { ...NO_FATES };
+  const campaignFates = new Map<ChaosCampaign, Fates>();
+  const counts = {
+    accepted: 0,
+    lostUnseen: 0,
+    purged: 0,
+    cancelled: 0,
+    duplicates: 0,
+    idsAcceptedTwice: 0,
+  };
   const examples: string[] = [];
   for (const accepted of evidence.accepted) {
     if (!mayBeNewAgain(accepted, evidence)) counts.idsAcceptedTwice += accepted.sentAgain?.accepted ?? 0;
-    for (const [offset, result] of (await accepted.read()).entries()) {
+    const ownFates = { ...NO_FATES };
+    if (accepted.campaign) campaignFates.set(accepted.campaign, ownFates);
+    for (const [offset, result] of (await accepted.read(knownIds)).entries()) {
       const number = accepted.firstNumber + offset;
       const runs = runsOf.get(number) ?? [];
       const request = { number, accepted, result, letter: letterOf.get(number), runs };
       const verdict = judgeSteering(request, evidence) ?? judge(request, evidence);
       const fate = FATES.find((name) => name === verdict) ?? 'unaccounted';
-      fates[fate]++;
+      for (const tally of [fates, ownFates]) {
+        tally[fate]++;
+        if (fate === 'succeeded' && hadPlannedFailure(request)) tally.replayed++;
+      }
       counts.accepted++;
       counts.duplicates += countDuplicates(request, evidence);
       if (fate === 'lost' && runs.length === 0) counts.lostUnseen++;
       if (result.state === 'REVOKED' && accepted.task === 'purged') counts.purged++;
-      if (fate === 'succeeded' && hadPlannedFailure(request)) counts.replayed++;
+      if (fate === 'revoked' && accepted.campaign?.cancel) counts.cancelled++;
       if (fate !== 'unaccounted' || examples.length === 5) continue;
       examples.push(`request ${number} of ${accepted.task} is ${result.state}, and ${verdict}`);
     }
@@ -116,6 +150,7 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
   return {
     ...counts,
     ...fates,
+    ...settleCampaigns(campaignFates, evidence),
     examples,
     purgeMiscount: countPurgeError(counts.purged, evidence),
     undoneCheckpoints: repeatsIn(checkpointed) + checkpointed.filter((number) => letterOf.has(number)).length,
@@ -128,6 +163,8 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
 /** Gives a request's fate, or else what is wrong. */
 function judge({ number, accepted, result, letter, runs }: Case, evidence: Evidence): string {
   if (letter) {
+    const isCancelled = evidence.campaigns.get(letter.campaign ?? '')?.state === 'cancelled';
+    if (isCancelled && result.state === 'FAILURE' && letter.error.name === PLANNED_ERROR) return 'rejected';
     const isLost = result.state === 'FAILURE' && isExplained(letter, evidence);
     return isLost ? 'lost' : `its dead letter says: ${letter.error.message}`;
   }
@@ -171,7 +208,8 @@ function judgeSteering({ number, accepted, result, runs }: Case, evidence: Evide
 }
 
 /** A `revoke()` that gave false counts too, since it keeps a running request from being retried or handed back. */
-function mayBeRevoked(number: number, { task, sent }: Accepted, { operator }: Evidence): boolean {
+function mayBeRevoked(number: number, { task, sent, campaign }: Accepted, { operator }: Evidence): boolean {
+  if (campaign?.cancel) return true;
   return task === 'purged' ? operator.purges.some(({ toMs }) => toMs > sent.fromMs) : operator.revokes.has(number);
 }
 
@@ -242,10 +280,6 @@ function mayHaveLostLease(pid: number, atMs: number, { absences }: Evidence): bo
 /** Whether Redis may have lost a write that was made in this time. */
 function mayBeUndone(span: Span, { rollbacks }: Evidence): boolean {
   return rollbacks.some((rollback) => meets(span, rollback));
-}
-
-function meets(a: Span, b: Span): boolean {
-  return a.fromMs <= b.toMs && b.fromMs <= a.toMs;
 }
 
 function repeatsIn(values: readonly unknown[]): number {

@@ -18,7 +18,11 @@ const PASSED = { broken: [], exitCode: 0, accepted: 10_000, unaccounted: 0 };
 test('a short chaos run has no duplicates and accounts for every request', { timeout: 300_000 }, async () => {
   const report = await chaos('--seed=1');
   expect(report).toMatchObject({ ...PASSED, duplicates: 0, vanished: 0 });
-  expect(Math.min(report.revoked - report.purged, report.purged, report.replayed)).toBeGreaterThan(0);
+  expect(Math.min(report.revoked - report.purged - report.cancelled, report.purged, report.replayed)).toBeGreaterThan(
+    0,
+  );
+  expect(Math.min(report.cancelled, report.pausedCampaigns)).toBeGreaterThan(0);
+  expect(report.callbacks).toBe(report.campaigns + report.laterRounds);
 });
 
 test('a short chaos run with acksLate loses no request', { timeout: 300_000 }, async () => {

@@ -31,7 +31,8 @@ export interface Fault {
   strike(): Promise<boolean>;
 }
 
-const WORKER_SCRIPTS = ['take', 'take', 'take', 'settle', 'settle', 'tick', 'heartbeat'];
+const WORKER_SCRIPTS = ['take', 'take', 'take', 'settle', 'settle', 'tick', 'heartbeat', 'outbox-page', 'call-back'];
+const PRODUCER_SCRIPTS = ['enqueue', 'enqueue', 'campaign-add', 'campaign-steer'];
 
 const isOnTask =
   (task: string) =>
@@ -45,7 +46,7 @@ export function drawFault({ redis, machines, producer, operator }: Targets, rand
   const machine = random.pick(machines);
   const onWorker = [machine.proxy, random.pick(WORKER_SCRIPTS)] as const;
   const [proxy, script] = random.pick<readonly [RedisProxy, Match]>([
-    [producer, 'enqueue'],
+    [producer, random.pick(PRODUCER_SCRIPTS)],
     [operator, random.pick(STEERING_CALLS)],
     onWorker,
     onWorker,
@@ -54,6 +55,7 @@ export function drawFault({ redis, machines, producer, operator }: Targets, rand
   const outage = random.pick(['refuse', 'silence'] as const);
   const lastsMs = random.between(LEASE_MS / 5, LONGEST_FAULT_MS);
   const version = random.pick(VERSIONS);
+  const killedIn = random.pick(['settle', 'settle', 'call-back']);
   const saves = random.between(0, 3) > 0;
   const [untilSaveMs, sinceSaveMs] = [random.between(0, 1_000), random.between(100, 1_500)];
 
@@ -82,7 +84,17 @@ export function drawFault({ redis, machines, producer, operator }: Targets, rand
   };
 
   const dropReply = fault('reply dropped', [proxy], async () => (await sprung(proxy.dropReply(script))) !== undefined);
+  // Callbacks are rare, and anyone may deliver the next, so this trap is set on every way at once.
+  const repeatCallback = fault("callback's reply dropped", [machines], async () => {
+    let isSet = true;
+    const isCallback = ({ name }: Command): boolean => isSet && name === 'call-back';
+    const traps = [producer, ...machines.map((each) => each.proxy)].map((way) => way.dropReply(isCallback));
+    const caught = await Promise.race([...traps, sleep(TRAP_MS, undefined, { ref: false })]);
+    isSet = false;
+    return caught !== undefined;
+  });
   const survivable = [
+    repeatCallback,
     dropReply,
     dropReply,
     absence(
@@ -131,8 +143,8 @@ export function drawFault({ redis, machines, producer, operator }: Targets, rand
   }
 
   const kill = fault('worker killed', [machine.proxy], async () => {
-    // A worker that is storing outcomes has work to lose.
-    await sprung(machine.proxy.next('settle'), machine.proxy);
+    // A worker that is storing outcomes, or delivering a callback, has work to lose.
+    await sprung(machine.proxy.next(killedIn), machine.proxy);
     await machine.replace('SIGKILL', version);
   });
   return random.pick([

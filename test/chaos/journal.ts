@@ -10,10 +10,19 @@ export interface Span {
   readonly toMs: number;
 }
 
+/** Whether two stretches of time overlap. */
+export function meets(a: Span, b: Span): boolean {
+  return a.fromMs <= b.toMs && b.fromMs <= a.toMs;
+}
+
 /** What a worker process notes, outside Redis. Requests go by their numbers. */
 interface Entries {
   /** A handler, called at `atMs`, was given these requests. The last attempt of a request is the one that succeeds. */
   ran: { atMs: number; requests: [number: number, attempt: number | 'last'][] };
+  /** A handler was given these requests of a campaign. That of a plain task is not told the id of its batch. */
+  held: { atMs: number; campaign: string; batch: string | undefined; requests: [number: number, id: string][] };
+  /** The worker stored `WorkerLostError` for a request. */
+  declaredLost: { id: string };
   /** A checkpoint confirmed that these have succeeded. */
   checkpointed: Span & { numbers: number[] };
   /** A batch of an exclusive task began. `lock` names the task and the key, and `batch` is a count of this process. */
@@ -44,6 +53,8 @@ export function openJournal(folder: string): Note {
 export function readJournal(folder: string): Journal {
   const journal: Journal = {
     ran: [],
+    held: [],
+    declaredLost: [],
     checkpointed: [],
     locked: [],
     unlocked: [],

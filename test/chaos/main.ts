@@ -20,6 +20,8 @@ const { json, ...plan } = new Command('npm run chaos --')
   .parse()
   .opts<Plan & { json: boolean }>();
 
+const someOf = (lines: string[]): string => lines.slice(0, 5).join('; ');
+
 /** The promises that a run broke. */
 function breaches(report: Report): string[] {
   const checks: [isBroken: boolean, what: string][] = [
@@ -32,12 +34,15 @@ function breaches(report: Report): string[] {
     [report.purgeMiscount > 0, `the counts that purges gave are off by ${report.purgeMiscount}`],
     [report.overlaps.length > 0, `exclusive batches overlapped: ${[...new Set(report.overlaps)].join(', ')}`],
     [report.undoneCheckpoints > 0, 'checkpoints were undone'],
+    [report.miscounted.length > 0, `campaigns are miscounted: ${someOf(report.miscounted)}`],
+    [report.wrongCallbacks.length > 0, `callbacks are wrong: ${someOf(report.wrongCallbacks)}`],
+    [report.forbiddenBatches.length > 0, `stopped campaigns were taken: ${someOf(report.forbiddenBatches)}`],
     [report.ticks === 0, 'the schedule never ran'],
     [report.duplicateTicks > 0, 'ticks ran twice'],
     [report.skippedTicks > 0, 'ticks were skipped with no fault'],
     [plan.snapshots && report.lostWritesLines === 0, 'no worker logged that Redis lost writes'],
     [!plan.snapshots && report.lostWritesLines > 0, 'a worker logged that Redis lost writes, and it had lost none'],
-    [report.discrepancies.length > 0, `the audit found: ${report.discrepancies.slice(0, 5).join('; ')}`],
+    [report.discrepancies.length > 0, `the audit found: ${someOf(report.discrepancies)}`],
     [report.crashes.length > 0, `workers ended by themselves: ${report.crashes.join(', ')}`],
     [report.refusals.length > 0, `commands were refused: ${report.refusals.join('; ')}`],
   ];
@@ -66,6 +71,8 @@ if (json) {
     ['    after a replay', report.replayed],
     ['  revoked', report.revoked],
     ['    by a purge', report.purged],
+    ['    in a cancelled campaign', report.cancelled],
+    ['  failed, and then cancelled', report.rejected],
     ['  dead letters that may have run', report.lost],
     ['    that never ran', report.lostUnseen],
     ['  sent after a snapshot, and gone', report.vanished],
@@ -75,6 +82,15 @@ if (json) {
     ['exclusive batches overlapping', report.overlaps.length],
     ['  more, past a lease (allowed)', report.excusedOverlaps],
     ['checkpoints undone', report.undoneCheckpoints],
+    ['campaigns', report.campaigns],
+    ['  paused for a while', report.pausedCampaigns],
+    ['  cancelled', report.cancelledCampaigns],
+    ['  further rounds, after replays', report.laterRounds],
+    ['  changed after their callback', report.correctedCampaigns],
+    ['  miscounted', report.miscounted.length],
+    ['  batches past a pause or a cancel', report.forbiddenBatches.length],
+    ['callbacks', report.callbacks],
+    ['  missing, repeated or wrong', report.wrongCallbacks.length],
     ['calls resent after SendError', report.sendErrors],
     ['steering calls', report.steeringCalls],
     ['  with an unknown effect', report.unansweredCalls],

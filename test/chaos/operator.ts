@@ -67,7 +67,9 @@ export class Operator {
 
   /** Revokes a recent request, which may be waiting, running or done. */
   async #revoke(random: Random): Promise<void> {
-    const recent = this.accepted.slice(-10).filter(({ task }) => task !== 'purged' && task !== 'flaky');
+    const recent = this.accepted
+      .slice(-10)
+      .filter(({ task, ids }) => task !== 'purged' && task !== 'flaky' && ids.length > 0);
     if (recent.length === 0) return;
     const { task, firstNumber, ids } = random.pick(recent);
     const offset = random.between(0, ids.length - 1);

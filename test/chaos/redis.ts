@@ -69,6 +69,11 @@ export class ChaosRedis {
     this.audits++;
   }
 
+  /** Whether any task's outbox has a callback that is not known to be delivered. */
+  async hasCallbacks(): Promise<boolean> {
+    return (await this.#client.keys('*:callbacks')).length > 0;
+  }
+
   /** Audits at intervals. An audit holds Redis, so those of a large store are further apart. */
   async keepAuditing(signal: AbortSignal): Promise<void> {
     for (let waitMs = AUDIT_EVERY_MS; await sleep(waitMs, true, { signal }).catch(() => false); ) {

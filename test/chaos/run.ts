@@ -1,17 +1,20 @@
 import { mkdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { App, type DeadLetter, type TaskStats } from 'sheaf';
+import { App, type CampaignEnding, type CampaignSummary, type DeadLetter, type TaskStats } from 'sheaf';
 import { startProxy } from '../support/proxy.js';
 import { type Accounts, isExplained, settleAccounts } from './accounts.js';
+import { CALLBACK_TASK, type ChaosCampaign } from './campaign.js';
+import type { Callback } from './campaign-accounts.js';
 import { drawFault, LEASE_MS, type Targets } from './faults.js';
 import { Machine } from './fleet.js';
-import { nowMs, readJournal } from './journal.js';
+import { meets, nowMs, readJournal, type Span } from './journal.js';
 import { Operator } from './operator.js';
 import { Producer } from './producer.js';
 import { Random } from './random.js';
 import { ChaosRedis } from './redis.js';
-import { SHARES, VERSIONS } from './workload.js';
+import { TakeTimes } from './takes.js';
+import { PLANNED_ERROR, SHARES, VERSIONS } from './workload.js';
 
 /** What to run. The seed fixes the draw of faults and requests, but not how they fall in time. */
 export interface Plan {
@@ -57,7 +60,8 @@ export async function runChaos(plan: Plan): Promise<Report> {
   const folders = { journal: join(dir, 'journal'), failures: join(dir, 'failures') };
   for (const folder of Object.values(folders)) mkdirSync(folder);
   const orders = { ...folders, acksLate: plan.acksLate, leaseMs: LEASE_MS };
-  const machines = await Promise.all(VERSIONS.map(async () => new Machine(await startProxy(port), orders)));
+  const takes = new TakeTimes();
+  const machines = await Promise.all(VERSIONS.map(async () => new Machine(await takes.startProxy(port), orders)));
   const targets = { redis, machines, producer: await startProxy(port), operator: await startProxy(port) };
   const proxies = [targets.producer, targets.operator, ...machines.map(({ proxy }) => proxy)];
   const logger = { warn() {}, error() {} };
@@ -66,10 +70,11 @@ export async function runChaos(plan: Plan): Promise<Report> {
   const steerer = new App({ broker: targets.operator.url, sendTimeout: 1, logger });
   const observer = new App({ broker: url, sendTimeout: 60, logger });
   try {
+    const callbacks = await serveCallbacks(observer);
     await Promise.all(VERSIONS.map((version, at) => machines[at]?.start(version)));
     if (plan.snapshots) await redis.save();
     const random = new Random(String(plan.seed));
-    const producer = new Producer(sender, random.branch());
+    const producer = new Producer(sender, observer, random.branch());
     const operator = new Operator(steerer, observer, producer.accepted);
     const calm = new AbortController();
     const background = [operator.steer(random.branch(), calm.signal), redis.keepAuditing(calm.signal)];
@@ -80,17 +85,32 @@ export async function runChaos(plan: Plan): Promise<Report> {
     calm.abort();
     await Promise.all(background);
     await operator.resumeAll();
+    const mayBeUndone = (span: Span): boolean => redis.rollbacks.some((rollback) => meets(span, rollback));
+    for (const campaign of producer.campaigns) await campaign.release(observer, mayBeUndone);
 
     const endedAtMs = new Map(machines.flatMap((machine) => [...machine.endedAtMs]));
     const suffered = { endedAtMs, absences: machines.flatMap(({ absences }) => absences), rollbacks: redis.rollbacks };
     const skippedTicks = await countSkippedTicks(folders.journal);
-    const stuck = await untilQuiet(observer, operator, (letter) => isExplained(letter, suffered));
+    const cancelled = new Set(producer.campaigns.flatMap(({ name, cancel }) => (cancel ? name : [])));
+    const isFinal = (letter: DeadLetter): boolean =>
+      isExplained(letter, suffered) || (letter.error.name === PLANNED_ERROR && cancelled.has(letter.campaign ?? ''));
+    const stuck = await untilQuiet(observer, operator, isFinal);
+    await untilCalledBack(observer, redis, producer.campaigns, callbacks);
     await Promise.all(machines.map((machine) => machine.stop('SIGTERM')));
     await redis.audit();
     const [letters, journal] = [await readDeadLetters(observer), readJournal(folders.journal)];
     const { acksLate } = plan;
+    const ofCampaigns = { campaigns: await readCampaigns(observer), callbacks, takes };
     return {
-      ...(await settleAccounts({ ...suffered, acksLate, accepted: producer.accepted, operator, letters, journal })),
+      ...(await settleAccounts({
+        ...suffered,
+        ...ofCampaigns,
+        acksLate,
+        accepted: producer.accepted,
+        operator,
+        letters,
+        journal,
+      })),
       faults,
       sendErrors: producer.sendErrors,
       steeringCalls: operator.calls,
@@ -164,6 +184,48 @@ async function untilQuiet(app: App, operator: Operator, isFinal: (letter: DeadLe
     }
     await sleep(500);
   }
+}
+
+/** Runs the campaigns' callbacks here, where no fault ends a worker, so one that runs twice was sent twice. */
+async function serveCallbacks(app: App): Promise<Callback[]> {
+  const callbacks: Callback[] = [];
+  app.task(CALLBACK_TASK, {}, (ending: CampaignEnding, name: string) => {
+    callbacks.push({ atMs: nowMs(), ending, name });
+  });
+  await app.worker().start();
+  return callbacks;
+}
+
+/** Waits until each campaign has called back, and no callback is on its way; or until that seems never to come. */
+async function untilCalledBack(
+  app: App,
+  redis: ChaosRedis,
+  campaigns: readonly ChaosCampaign[],
+  callbacks: readonly Callback[],
+): Promise<void> {
+  for (const giveUpAtMs = nowMs() + STUCK_MS; nowMs() < giveUpAtMs; await sleep(100)) {
+    // Reading a campaign ends it if that is due, which would hide that no worker did.
+    const called = new Set(callbacks.map(({ name }) => name));
+    if (!campaigns.every(({ name }) => called.has(name))) continue;
+    const areEnded = [...(await readCampaigns(app)).values()].every(({ endedAt }) => endedAt);
+    if (!areEnded || (await redis.hasCallbacks())) continue;
+    const { waiting, running } = await app.taskNamed(CALLBACK_TASK).stats();
+    if (waiting + running === 0) return;
+  }
+}
+
+/** The campaigns of every task, by name. */
+async function readCampaigns(app: App): Promise<Map<string, CampaignSummary>> {
+  const campaigns = new Map<string, CampaignSummary>();
+  for (const name of Object.keys(SHARES)) {
+    let cursor: string | undefined;
+    do {
+      const page = await app.taskNamed(name).campaigns({ limit: 1_000, cursor });
+      for (const campaign of page.items) campaigns.set(campaign.name, campaign);
+      cursor = page.cursor;
+    } while (cursor);
+  }
+  return campaigns;
 }
 
 /** The dead letters of every task that requests are sent to. */

@@ -16,6 +16,7 @@ defineWorkload(app, deploy, note);
 
 const worker = app.worker({ lease: leaseMs / 1000, shutdownTimeout: 2 });
 worker.on('error', ({ message }) => log(message));
+worker.on('requestFailure', ({ id, error }) => error.name === 'WorkerLostError' && note('declaredLost', { id }));
 process.on('disconnect', () => process.exit());
 process.on('SIGTERM', () => app.close().then(() => process.exit()));
 

@@ -20,7 +20,7 @@ export const SHARES = {
   regrouped: 2,
   limited: 1,
   split: 2,
-  flaky: 1,
+  flaky: 2,
   purged: 2,
 };
 
@@ -56,6 +56,15 @@ export function defineWorkload(app: App, { version, acksLate, failures }: Deploy
   const { flushEvery, flushInterval, perKey, hasKeys, cron } = version;
   const noteFailing = (requests: Requests): void =>
     note('ran', { atMs: nowMs(), requests: requests.map((request) => [numberOf(request), request.retries]) });
+  const noteCampaigns = (
+    requests: readonly Pick<Request<Args>, 'id' | 'args' | 'campaign'>[],
+    batch?: string,
+  ): void => {
+    for (const campaign of new Set(requests.flatMap((request) => request.campaign ?? []))) {
+      const own = requests.filter((request) => request.campaign === campaign);
+      note('held', { atMs: nowMs(), campaign, batch, requests: own.map((request) => [numberOf(request), request.id]) });
+    }
+  };
   // Work takes a while, so that faults find batches running.
   const work = async (requests: Requests, atMs = nowMs()): Promise<void> => {
     note('ran', { atMs, requests: requests.map((request) => [numberOf(request), 'last']) });
@@ -77,6 +86,7 @@ export function defineWorkload(app: App, { version, acksLate, failures }: Deploy
   ): void => {
     const options = { flushEvery, flushInterval, acksLate, retryDelay: 0.1, ...changes };
     app.batches<Args, number>(name, options, async (requests, batch) => {
+      noteCampaigns(requests, batch.id);
       // A version without `groupBy` still runs what another has filed under a key.
       const isKeyed = options.groupBy !== undefined || batch.key !== undefined;
       if (isKeyed && requests.some((request) => groupBy(request) !== batch.key)) throw new Error('a batch mixes keys');
@@ -88,7 +98,8 @@ export function defineWorkload(app: App, { version, acksLate, failures }: Deploy
     });
   };
 
-  app.task<Args, number>('plain', { acksLate }, (number) => {
+  app.task<Args, number>('plain', { acksLate }, function (number) {
+    noteCampaigns([this.request]);
     note('ran', { atMs: nowMs(), requests: [[number, 'last']] });
     return number;
   });
