@@ -57,6 +57,8 @@ export interface Accounts extends Fates, CampaignAccounts {
   cancelled: number;
   /** Runs that no retry, replay or second call asked for. */
   duplicates: number;
+  /** The first few requests that had one. */
+  duplicated: string[];
   /** Own ids that Redis took for new while it had them. */
   idsAcceptedTwice: number;
   /** How far the counts that purges gave are from what they did. */
@@ -121,6 +123,7 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
     idsAcceptedTwice: 0,
   };
   const examples: string[] = [];
+  const duplicated: string[] = [];
   for (const accepted of evidence.accepted) {
     if (!mayBeNewAgain(accepted, evidence)) counts.idsAcceptedTwice += accepted.sentAgain?.accepted ?? 0;
     const ownFates = { ...NO_FATES };
@@ -136,7 +139,9 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
         if (fate === 'succeeded' && hadPlannedFailure(request)) tally.replayed++;
       }
       counts.accepted++;
-      counts.duplicates += countDuplicates(request, evidence);
+      const duplicates = countDuplicates(request, evidence);
+      counts.duplicates += duplicates;
+      if (duplicates > 0 && duplicated.length < 5) duplicated.push(describeRuns(request));
       if (fate === 'lost' && runs.length === 0) counts.lostUnseen++;
       if (result.state === 'REVOKED' && accepted.task === 'purged') counts.purged++;
       if (fate === 'revoked' && accepted.campaign?.cancel) counts.cancelled++;
@@ -152,6 +157,7 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
     ...fates,
     ...settleCampaigns(campaignFates, evidence),
     examples,
+    duplicated,
     purgeMiscount: countPurgeError(counts.purged, evidence),
     undoneCheckpoints: repeatsIn(checkpointed) + checkpointed.filter((number) => letterOf.has(number)).length,
     ...findOverlaps(evidence),
@@ -242,6 +248,11 @@ function countDuplicates(request: Case, evidence: Evidence): number {
   // A second run of a planned failure succeeds, so only its time tells it from a replay.
   const askedAtMs = replays[0]?.fromMs ?? evidence.operator.replayedAllAtMs;
   return duplicates + (runs.some(({ attempt, atMs }) => attempt === 'last' && atMs < askedAtMs) ? 1 : 0);
+}
+
+function describeRuns({ number, accepted: { task, campaign }, runs }: Case): string {
+  const each = runs.map(({ pid, atMs, attempt }) => `${attempt} in ${pid} at ${Math.round(atMs)} ms`);
+  return `request ${number} of ${task}${campaign ? ` in ${campaign.name}` : ''} had the attempts ${each.join(', ')}`;
 }
 
 /** Whether Redis may have lost these own ids before the second call with them. */

@@ -28,7 +28,7 @@ function breaches(report: Report): string[] {
     [report.accepted !== plan.requests, 'not every request was accepted'],
     [report.unaccounted > 0, `requests are unaccounted for: ${report.examples.join('; ')}`],
     [report.stuck.length > 0, `tasks are stuck: ${report.stuck.join('; ')}`],
-    [!plan.acksLate && report.duplicates > 0, 'requests ran twice'],
+    [!plan.acksLate && report.duplicates > 0, `requests ran twice: ${someOf(report.duplicated)}`],
     [plan.acksLate && report.lost > 0, 'requests were lost despite acksLate'],
     [report.idsAcceptedTwice > 0, 'own ids were accepted twice'],
     [report.purgeMiscount > 0, `the counts that purges gave are off by ${report.purgeMiscount}`],
