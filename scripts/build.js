@@ -30,7 +30,7 @@ async function addLua(library) {
   const manifest = join(library, '..', 'package.json');
   fs.writeFileSync(manifest, '{"type":"module"}');
   const load = (path) => import(pathToFileURL(join(library, path)).href);
-  const modules = await Promise.all(LUA_FOLDERS.map((folder) => load(`${folder}/scripts.js`)));
+  const modules = await Promise.all(['store/scripts.js', 'store/limits.js', 'celery/scripts.js'].map(load));
   const declarations = modules.flatMap(Object.values).filter(({ entry }) => entry);
   const folders = LUA_FOLDERS.map((folder) => `src/${folder}/lua`);
   fs.mkdirSync(join(library, 'store/lua'));

@@ -1,19 +1,23 @@
 import type { StandardSchemaV1 } from '@standard-schema/spec';
 import { type AppOptions, type AppSettings, appSettings, overrides } from './app-options.js';
+import { checkValue } from './batch/check.js';
 import { checkTaskName, type Definition, defineBatches, defineTask } from './batch/definition.js';
 import { ClosedError, OptionError } from './batch/errors.js';
 import type { Logger } from './batch/logger.js';
 import type { BatchesOptions, TaskOptions } from './batch/options.js';
+import { aboutLimit, defineLimit, type LimitOptions, limitName } from './batch/rates.js';
 import type { Schema, SchemaInputs, SchemaOutputs } from './batch/schema.js';
 import type { CallOptions } from './client/call.js';
 import { EagerTransport } from './client/eager.js';
+import { Limit } from './client/limit.js';
 import { PendingCalls } from './client/pending-calls.js';
 import type { AsyncResult } from './client/results.js';
 import { TaskClient, type TaskContext } from './client/task-client.js';
 import { Batches, type BatchHandler, Task, type TaskFunction } from './client/tasks.js';
 import { RedisTransport, type Transport } from './client/transport.js';
 import { listSchedules, type ScheduleStatus } from './schedule/listing.js';
-import { defineSchedule, type Schedule, type ScheduleOptions } from './schedule/options.js';
+import { checkScheduleName, defineSchedule, type Schedule, type ScheduleOptions } from './schedule/options.js';
+import { removeSchedule, SavedScheduler, saveSchedule } from './schedule/saved.js';
 import { Scheduler } from './schedule/scheduler.js';
 import { Broker } from './store/broker.js';
 import { selectTasks, type WorkerOptions, workerSettings } from './worker/options.js';
@@ -35,6 +39,7 @@ export class App {
   readonly #definitions = new Map<string, Definition>();
   readonly #clients = new Map<string, TaskClient>();
   readonly #transports = new Map<string, Transport>();
+  readonly #limits = new Map<string, Limit>();
   readonly #schedules = new Map<string, Schedule>();
   readonly #workers = new Set<Worker>();
   readonly #pending = new PendingCalls();
@@ -127,6 +132,27 @@ export class App {
     return [...new Set([...this.#definitions.keys(), ...stored])].sort();
   }
 
+  /** Defines a limit that tasks share. Give it to each as its `rateLimit`. */
+  limit(name: string, options: LimitOptions): Limit {
+    const definition = defineLimit(name, options);
+    if (this.#limits.has(name)) throw new OptionError(`${aboutLimit(name)} is already defined.`);
+    const limit = new Limit(this.#broker, this.#pending, name, definition);
+    this.#limits.set(name, limit);
+    return limit;
+  }
+
+  /** The shared limit of this name. It need not be defined in this process. */
+  limitNamed(name: string): Limit {
+    checkValue('limit', 'the name', name, limitName);
+    return this.#limits.get(name) ?? new Limit(this.#broker, this.#pending, name);
+  }
+
+  /** The names of the shared limits that are defined here, or were ever served or set through this Redis, in order. */
+  async limitNames(): Promise<string[]> {
+    const stored = this.#broker ? await this.#pending.track(this.#broker.limitNames()) : [];
+    return [...new Set([...this.#limits.keys(), ...stored])].sort();
+  }
+
   /** Sends a request to a task by its name. */
   async sendTask<Value = unknown>(
     name: string,
@@ -144,7 +170,21 @@ export class App {
     this.#refreshWorkers();
   }
 
-  /** The schedules that workers have registered in Redis, the next to run first. */
+  /**
+   * Saves a schedule in Redis, where any worker of its task fires it. It replaces one that is saved under this name, and
+   * is apart from those in code. Saving it unchanged does nothing.
+   */
+  async saveSchedule<Args extends unknown[]>(name: string, options: ScheduleOptions<Args>): Promise<void> {
+    const schedule = defineSchedule(name, options, this.#settings.timezone);
+    await this.#pending.track(saveSchedule(this.#requireBroker('saveSchedule()'), schedule));
+  }
+
+  /** Removes a schedule that was saved, and gives whether there was one. */
+  async removeSchedule(name: string): Promise<boolean> {
+    return this.#pending.track(removeSchedule(this.#requireBroker('removeSchedule()'), checkScheduleName(name)));
+  }
+
+  /** The schedules in workers' code and those that are saved, the next to run first. */
   async schedules(): Promise<ScheduleStatus[]> {
     return this.#pending.track(listSchedules(this.#requireBroker('schedules()')));
   }
@@ -187,11 +227,11 @@ export class App {
 
   async #services(context: ServiceContext): Promise<Service[]> {
     const { celery } = this.#settings;
-    const scheduler = new Scheduler(this.#schedules, context);
-    if (!celery) return [scheduler];
+    const schedulers = [new Scheduler(this.#schedules, context), new SavedScheduler(context)];
+    if (!celery) return schedulers;
     // A program that starts no such worker pays nothing for Celery's code.
     const { CeleryService } = await import('./celery/service.js');
-    return [scheduler, new CeleryService(celery, this.#definitions, context)];
+    return [...schedulers, new CeleryService(celery, this.#definitions, context)];
   }
 
   #refreshWorkers(): void {

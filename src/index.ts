@@ -10,6 +10,7 @@ export {
   type ErrorRecord,
   FormatError,
   MaxRetriesError,
+  NoOutcomeError,
   OptionError,
   QueueFullError,
   RedisFullError,
@@ -17,14 +18,24 @@ export {
   RevokedError,
   SchemaError,
   SheafError,
+  SupersededError,
   TimeLimitError,
   TimeoutError,
   WorkerLostError,
 } from './batch/errors.js';
 export type { Logger } from './batch/logger.js';
-export type { BatchesOptions, Rate, TaskOptions } from './batch/options.js';
+export type { BatchesOptions, TaskOptions } from './batch/options.js';
 export type { Priority } from './batch/priority.js';
-export { type Batch, type Request, type RequestData, Retry, type RetryOptions, type Trigger } from './batch/request.js';
+export type { LimitOptions, Rate, RateOptions, SharedLimit } from './batch/rates.js';
+export {
+  type Batch,
+  type Request,
+  type RequestData,
+  Retry,
+  type RetryOptions,
+  type ThrottleOptions,
+  type Trigger,
+} from './batch/request.js';
 export type { Schema } from './batch/schema.js';
 export type { Instant, Seconds } from './batch/time.js';
 export type { BrokerOption, ClusterBroker } from './broker/address.js';
@@ -32,10 +43,11 @@ export type { CeleryOptions } from './celery/options.js';
 export type { Call, CallOptions } from './client/call.js';
 export { Campaign, type CampaignOptions, type CampaignPage, type CampaignSummary } from './client/campaign.js';
 export { type DeadLetter, type DeadLetterPage, type DeadLetterSelection, DeadLetters } from './client/dead-letters.js';
+export { Limit, type LimitStatus, type WindowStatus } from './client/limit.js';
 export { AsyncResult, GroupResult, type Progress } from './client/results.js';
 export { SendError } from './client/send-error.js';
-export type { FlushRule, HistoryPoint, TaskStats, TaskStatus, WorkerStatus } from './client/status.js';
-export { TaskClient } from './client/task-client.js';
+export type { FlushRule, HistoryPoint, KeyRest, Rest, TaskStats, TaskStatus, WorkerStatus } from './client/status.js';
+export { type KeyOptions, TaskClient } from './client/task-client.js';
 export { Batches, type BatchHandler, DefinedTask, Task, type TaskFunction, type TaskThis } from './client/tasks.js';
 export type { WaitOptions } from './client/wait.js';
 export type { ScheduleStatus } from './schedule/listing.js';

@@ -1,15 +1,10 @@
-import { type Check, type Checked, checkOptions, checkValue, flag, is, record, wholeNumber } from './check.js';
+import { anything, type Check, type Checked, checkOptions, checkValue, flag, is, wholeNumber } from './check.js';
 import { aboutTask, OptionError } from './errors.js';
 import { priorityRank } from './priority.js';
+import { checkRateLimit, checkRates, type LimitDefinition, type Rates } from './rates.js';
 import type { Batch, Request, RequestData } from './request.js';
 import { isSchema, type Schema } from './schema.js';
 import { duration, MAX_TIMER_MS } from './time.js';
-
-/** At most `count` starts in any window of `windowMs`. */
-export interface Limit {
-  count: number;
-  windowMs: number;
-}
 
 type ErrorTest = boolean | ((error: unknown) => boolean);
 
@@ -20,10 +15,14 @@ export interface Definition {
   readonly where: string;
   readonly flushEvery: number;
   readonly flushIntervalMs: number;
+  readonly flushQuietMs: number | undefined;
   readonly flushBytes: number;
   readonly groupBy: ((request: RequestData) => unknown) | undefined;
   readonly exclusive: boolean;
-  readonly rateLimit: { requests?: Limit; batches?: Limit } | undefined;
+  readonly rates: Rates | undefined;
+  readonly keyRates: Rates | undefined;
+  readonly sharedLimits: readonly LimitDefinition[];
+  readonly requireOutcome: boolean;
   readonly acksLate: boolean;
   readonly maxRetries: number;
   readonly retryDelayMs: number;
@@ -42,7 +41,6 @@ export interface Definition {
 }
 
 const MIB = 1024 * 1024;
-const WINDOWS_MS: Record<string, number> = { s: 1_000, m: 60_000, h: 3_600_000 };
 
 const isFunction = (value: unknown): boolean => typeof value === 'function';
 const errorTest = is<ErrorTest>(
@@ -55,16 +53,12 @@ const orInfinity = (check: Check<number>): Check<number> => {
     value === Infinity ? value : check(value, (expected) => refuse(`${expected}, or Infinity`));
 };
 
-const rate: Check<Limit> = (value, refuse) => {
-  const [, count, unit = ''] = /^([1-9]\d{0,8})\/([smh])$/.exec(String(value)) ?? [];
-  const windowMs = WINDOWS_MS[unit];
-  return windowMs ? { count: Number(count), windowMs } : refuse('a whole count and a unit: "100/s", "20/m" or "500/h"');
-};
-
 const TASK_CHECKS = {
   groupBy: is<Definition['groupBy']>('a function', isFunction),
   exclusive: flag,
-  rateLimit: ((value, refuse) => record(value, () => refuse('like { requests: "100/s" }'))) satisfies Check<object>,
+  rateLimit: anything,
+  keyLimit: anything,
+  requireOutcome: flag,
   acksLate: flag,
   maxRetries: orInfinity(wholeNumber(0)),
   retryDelay: duration(),
@@ -85,6 +79,7 @@ const TASK_CHECKS = {
 const BATCH_CHECKS = {
   flushEvery: orInfinity(wholeNumber(1)),
   flushInterval: duration(),
+  flushQuiet: duration(1),
   flushBytes: is<number>(
     'a whole number of bytes, from 1 to 64 MiB',
     (value) => Number.isInteger(value) && Number(value) >= 1 && Number(value) <= 64 * MIB,
@@ -121,9 +116,11 @@ export function defineTask(name: string, options: unknown): Definition {
 function define(name: string, options: Checked<typeof BATCH_CHECKS & typeof TASK_CHECKS>): Definition {
   const where = aboutTask(name);
   const flushEvery = options.flushEvery ?? 10;
-  const rateLimit =
-    options.rateLimit && checkOptions(`${where}: rateLimit`, options.rateLimit, { requests: rate, batches: rate });
-  const caps = { 'rateLimit.requests': rateLimit?.requests?.count, maxWaiting: options.maxWaiting };
+  const { rates, sharedLimits } = checkRateLimit(where, options.rateLimit);
+  const keyRates = options.keyLimit === undefined ? undefined : checkRates(where, 'keyLimit', options.keyLimit);
+  if (keyRates && !options.groupBy) throw new OptionError(`${where}: keyLimit is for each key, so it needs groupBy.`);
+  const lowestRate = Math.min(...(rates?.requests ?? []).map(({ count }) => count));
+  const caps = { 'rateLimit.requests': lowestRate, maxWaiting: options.maxWaiting };
   for (const [option, cap = Infinity] of Object.entries(caps)) {
     if (flushEvery <= cap) continue;
     throw new OptionError(
@@ -135,10 +132,14 @@ function define(name: string, options: Checked<typeof BATCH_CHECKS & typeof TASK
     where,
     flushEvery,
     flushIntervalMs: options.flushInterval ?? 30_000,
+    flushQuietMs: options.flushQuiet,
     flushBytes: options.flushBytes ?? 16 * MIB,
     groupBy: options.groupBy,
     exclusive: options.exclusive ?? false,
-    rateLimit: rateLimit?.requests || rateLimit?.batches ? rateLimit : undefined,
+    rates,
+    keyRates,
+    sharedLimits,
+    requireOutcome: options.requireOutcome ?? false,
     acksLate: options.acksLate ?? false,
     maxRetries: options.maxRetries ?? 3,
     retryDelayMs: options.retryDelay ?? 10_000,

@@ -23,6 +23,8 @@ export const KEEPS_RESULT = 'k';
 export const REPLAYED = 'p';
 /** The id starts with the name of its campaign and a slash. */
 export const IN_CAMPAIGN = 'c';
+/** It has a collapse key, whose hash follows in upper-case hex. */
+export const COLLAPSES = '=';
 
 /** What a caller may add to a request. */
 export interface Extras {
@@ -138,6 +140,10 @@ export class Envelope {
 
   get isRelayed(): boolean {
     return this.flags.includes(RELAYED);
+  }
+
+  get collapses(): boolean {
+    return this.flags !== '' && this.flags.includes(COLLAPSES);
   }
 
   get campaign(): string | undefined {

@@ -70,6 +70,16 @@ export class RevokedError extends SheafError {
   override name = 'RevokedError';
 }
 
+/** A later request with the same `collapseKey` replaced this one. */
+export class SupersededError extends RevokedError {
+  override name = 'SupersededError';
+}
+
+/** The task has `requireOutcome`, and its handler returned with the request still open. */
+export class NoOutcomeError extends SheafError {
+  override name = 'NoOutcomeError';
+}
+
 /** The handler outran the task's `timeLimit`. */
 export class TimeLimitError extends SheafError {
   override name = 'TimeLimitError';
@@ -124,9 +134,11 @@ const OWN_ERRORS = new Map<string, new (message: string) => Error>(
     DecodeError,
     EncodeError,
     MaxRetriesError,
+    NoOutcomeError,
     ResultExpiredError,
     RevokedError,
     SchemaError,
+    SupersededError,
     TimeLimitError,
     WorkerLostError,
   ].map((errorClass) => [new errorClass().name, errorClass]),

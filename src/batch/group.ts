@@ -1,3 +1,4 @@
+import type { Check } from './check.js';
 import type { Definition } from './definition.js';
 import type { Envelope } from './envelope.js';
 import { OptionError } from './errors.js';
@@ -34,10 +35,19 @@ export async function groupByKey(
   return keyed;
 }
 
-function checkKey(task: Definition, key: unknown): string {
+function spellKey(key: unknown): string | undefined {
   // Ids are often numbers, and nothing is lost by spelling one out.
   if (typeof key === 'bigint' || Number.isFinite(key)) return String(key);
-  if (typeof key === 'string' && key.length <= MAX_KEY_LENGTH) return key;
+  return typeof key === 'string' && key.length <= MAX_KEY_LENGTH ? key : undefined;
+}
+
+/** Accepts a key of `groupBy` or a collapse key, as a caller names it. */
+export const groupKey: Check<string> = (value, refuse) =>
+  spellKey(value) ?? refuse(`text of at most ${MAX_KEY_LENGTH} characters, or a number`);
+
+function checkKey(task: Definition, key: unknown): string {
+  const spelt = spellKey(key);
+  if (spelt !== undefined) return spelt;
   const got = typeof key === 'string' ? `${key.length} characters` : key instanceof Promise ? 'a promise' : typeof key;
   // Nobody else will ever wait on the promise of an async groupBy.
   if (key instanceof Promise) key.catch(() => {});

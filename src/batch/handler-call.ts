@@ -1,6 +1,6 @@
 import type { Definition } from './definition.js';
 import type { Envelope } from './envelope.js';
-import { DecodeError, recordError, SchemaError } from './errors.js';
+import { DecodeError, NoOutcomeError, recordError, SchemaError } from './errors.js';
 import type { Logger } from './logger.js';
 import { DONE, failure, type Outcome, RELEASED, retry, success } from './outcome.js';
 import { OpenRequest } from './request.js';
@@ -102,6 +102,11 @@ export class HandlerCall {
 
   /** The outcome of a request that the handler left open when it returned. */
   get defaultOutcome(): Outcome {
+    if (this.task.requireOutcome && !this.task.resultSchema) {
+      return failure(
+        new NoOutcomeError(`${this.task.where}: the handler gave this request no outcome. Call resolve().`),
+      );
+    }
     if (!this.task.resultSchema) return DONE;
     return failure(new SchemaError(`${this.task.where}: the handler gave this request no result. Call resolve().`));
   }

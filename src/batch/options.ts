@@ -1,10 +1,8 @@
 import type { Priority } from './priority.js';
+import type { RateOptions, SharedLimit } from './rates.js';
 import type { RequestData } from './request.js';
 import type { Schema } from './schema.js';
 import type { Seconds } from './time.js';
-
-/** A count for each second, minute or hour, such as `'100/s'`. */
-export type Rate = `${number}/${'s' | 'm' | 'h'}`;
 
 /** The options of a plain task. A batch task has these too. */
 export interface TaskOptions<Args extends unknown[] = unknown[]> {
@@ -12,8 +10,10 @@ export interface TaskOptions<Args extends unknown[] = unknown[]> {
   groupBy?: (request: RequestData<Args>) => string;
   /** Runs one batch at a time across all workers, or one for each key with `groupBy`. Default: false. */
   exclusive?: boolean;
-  /** The most requests and batches that start in any second, minute or hour, across all workers. */
-  rateLimit?: { requests?: Rate; batches?: Rate };
+  /** The most requests and batches that start across all workers: rates of its own, a shared limit, or a list. */
+  rateLimit?: RateOptions | SharedLimit | readonly (RateOptions | SharedLimit)[];
+  /** The most that start for each key of `groupBy`. A key at its limit holds up no other. */
+  keyLimit?: RateOptions;
   /** Runs open requests again after their worker dies, so a request may run twice. Default: false. */
   acksLate?: boolean;
   /** Retries allowed after the first attempt. Default: 3. */
@@ -34,6 +34,8 @@ export interface TaskOptions<Args extends unknown[] = unknown[]> {
   maxWaiting?: number;
   /** The priority of its calls and campaigns that give none. Default: `'normal'`. */
   priority?: Priority;
+  /** Fails a request that is still open when the handler returns, where it would succeed. Default: false. */
+  requireOutcome?: boolean;
   /** A Standard Schema for each argument, checked when a request is sent and when it is run. */
   schema?: readonly Schema[];
   /** A Standard Schema for the result. With it, a request that the handler leaves open fails. */
@@ -46,6 +48,8 @@ export interface BatchesOptions<Args extends unknown[] = unknown[]> extends Task
   flushEvery?: number;
   /** The longest that the oldest request waits for its batch to fill. Default: 30. */
   flushInterval?: Seconds;
+  /** Flushes a buffer once nothing has arrived in it for this long. `flushInterval` is still the longest wait. */
+  flushQuiet?: Seconds;
   /** The encoded size that flushes the buffer, and that no batch exceeds. Default: 16 MiB. At most 64 MiB. */
   flushBytes?: number;
   /** For an all-or-nothing handler: when it throws, runs each half again until the bad requests stand alone. */

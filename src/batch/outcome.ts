@@ -39,6 +39,16 @@ const MAX_DEATHS_ALONE = 3;
 /** Success with no value. */
 export const DONE: Outcome = { kind: 'success', value: undefined };
 
+/** Sends a request on to the buffer of a key. */
+export function moved(key: string): Outcome {
+  return { kind: 'release', buffer: bufferOfKey(key) };
+}
+
+/** The name of a key's buffer. */
+export function bufferOfKey(key: string): string {
+  return JSON.stringify(key);
+}
+
 /** Handed back untouched. */
 export const RELEASED: Outcome = { kind: 'release' };
 

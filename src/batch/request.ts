@@ -42,7 +42,7 @@ export interface RetryOptions {
 }
 
 /** Why a buffer was flushed. */
-export type Trigger = 'count' | 'interval' | 'bytes' | 'manual';
+export type Trigger = 'count' | 'interval' | 'bytes' | 'quiet' | 'manual';
 
 /** The batch that a handler is running. */
 export interface Batch {
@@ -54,6 +54,17 @@ export interface Batch {
   readonly signal: AbortSignal;
   /** Resolves once the outcomes given so far are in Redis. */
   checkpoint(): Promise<void>;
+  /**
+   * Hands back the open requests, in their place and spending no retry, and starts no batch of the task for this long,
+   * on any worker. Every task that shares a limit with it rests too.
+   */
+  throttle(seconds: Seconds, options?: ThrottleOptions): Promise<void>;
+}
+
+/** What rests after `throttle()`. */
+export interface ThrottleOptions {
+  /** Only the batch's key of `groupBy` rests. Default: false. */
+  key?: boolean;
 }
 
 const RETRY_CHECKS = { error: anything, countdown: duration() };

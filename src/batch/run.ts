@@ -1,11 +1,14 @@
+import { checkOptions, checkValue, flag } from './check.js';
 import type { Definition } from './definition.js';
 import type { Envelope } from './envelope.js';
 import { OptionError, recordError, TimeLimitError, WorkerLostError } from './errors.js';
+import { groupByKey } from './group.js';
 import { HandlerCall, type Report } from './handler-call.js';
 import type { Logger } from './logger.js';
-import { failure, isSuspect, lost, type Outcome, RELEASED, type RetryCause, retry } from './outcome.js';
+import { failure, isSuspect, lost, moved, type Outcome, RELEASED, type RetryCause, retry } from './outcome.js';
 import { type Batch, isRetry, type Trigger } from './request.js';
 import { type FailedCall, Split } from './split.js';
+import { duration } from './time.js';
 
 /** What a run needs from the world, so that it does no I/O itself. */
 export interface RunHost {
@@ -13,8 +16,12 @@ export interface RunHost {
   readonly report: Report;
   /** Resolves once the outcomes reported so far are stored. */
   checkpoint(): Promise<void>;
-  /** Waits until the rate limit allows one more call of the handler, on `count` requests. */
-  pace(count: number, signal: AbortSignal): Promise<void>;
+  /** Some limit counts the calls of the handler. */
+  readonly isLimited: boolean;
+  /** Waits until the limits allow one more call of the handler, on these requests. */
+  pace(envelopes: readonly Envelope[], signal: AbortSignal): Promise<void>;
+  /** Rests the task, or one key. */
+  throttle(restMs: number, key: string | undefined): Promise<void>;
   /** Runs `work` so that, should the process die meanwhile, the blame falls on this request alone. */
   isolate(envelope: Envelope, work: () => Promise<void>, flushed: Flushed): Promise<void>;
 }
@@ -44,6 +51,8 @@ export class BatchRun {
   #split: Split | undefined;
   #timer: NodeJS.Timeout | undefined;
   #timedOut: TimeLimitError | undefined;
+  /** Once the handler has called `throttle()`: resolves when that is done. */
+  #throttling: Promise<unknown> | undefined;
   readonly #jitter = Math.random();
 
   constructor(
@@ -80,9 +89,25 @@ export class BatchRun {
     await this.host.checkpoint();
   }
 
+  /** The requests are handed back only once the rest has begun, or another worker would take them at once. */
+  throttle(seconds: unknown, options: unknown = {}): Promise<void> {
+    const where = `${this.task.where}: throttle()`;
+    const restMs = checkValue(where, 'the wait', seconds, duration());
+    const { key: isForKey } = checkOptions(where, options, { key: flag });
+    if (isForKey && !this.task.groupBy) throw new OptionError(`${where}: key: true needs a task with groupBy.`);
+    const open = this.#call?.withdraw() ?? [];
+    const resting = this.host
+      .throttle(restMs, isForKey ? this.flushed.key : undefined)
+      .finally(() => this.#reportAll(open, RELEASED))
+      .then(() => this.checkpoint());
+    this.#throttling = Promise.allSettled([this.#throttling, resting]);
+    return resting;
+  }
+
   /** Resolves when the handler has really returned, however long after its time limit. It never rejects. */
   async run(): Promise<void> {
-    const { envelopes } = this.flushed;
+    let { envelopes } = this.flushed;
+    if (this.task.groupBy && envelopes.some(({ collapses }) => collapses)) envelopes = await this.#regroup(envelopes);
     if (this.task.acksLate && envelopes.some(isSuspect)) {
       await this.#runWithSuspects(envelopes);
     } else {
@@ -90,6 +115,18 @@ export class BatchRun {
       if (failed) await this.#splitOrGiveUp(failed, envelopes);
     }
     clearTimeout(this.#timer);
+    if (this.#throttling) await this.#throttling;
+  }
+
+  /** A request that replaced another is in that one's buffer. Any that belongs under another key is sent on to it. */
+  async #regroup(envelopes: readonly Envelope[]): Promise<Envelope[]> {
+    const unsure = envelopes.filter(({ collapses }) => collapses);
+    const strays = new Set(unsure);
+    for (const [key, ofKey] of await groupByKey(this.task, unsure, this.#report, this.host.logger)) {
+      if (key !== this.flushed.key) this.#reportAll(ofKey, moved(key));
+      else for (const envelope of ofKey) strays.delete(envelope);
+    }
+    return envelopes.filter((envelope) => !strays.has(envelope));
   }
 
   async #runWithSuspects(envelopes: readonly Envelope[]): Promise<void> {
@@ -119,8 +156,8 @@ export class BatchRun {
   async #callHandler(envelopes: readonly Envelope[]): Promise<FailedCall | undefined> {
     const { task, host } = this;
     // The take paid the rate limit for the first call only.
-    if (this.#call && task.rateLimit) await this.pace((signal) => host.pace(envelopes.length, signal));
-    if (this.#controller?.signal.aborted) {
+    if (this.#call && host.isLimited && !this.#throttling) await this.pace((signal) => host.pace(envelopes, signal));
+    if (this.#controller?.signal.aborted || this.#throttling) {
       this.#reportAll(envelopes, this.#timedOut ? failure(this.#timedOut) : RELEASED);
       return undefined;
     }
@@ -223,4 +260,8 @@ class BatchView implements Batch {
 
   // A property, so that a handler can take it apart: `(requests, { checkpoint }) => …`.
   readonly checkpoint = (): Promise<void> => this.#run.checkpoint();
+
+  get throttle(): Batch['throttle'] {
+    return (seconds, options) => this.#run.throttle(seconds, options);
+  }
 }

@@ -11,7 +11,7 @@ const PROBE_MS = 5_000;
 /** The one connection on which an app hears notifications. They are hints: every listener also polls, slowly. */
 export class Subscriber {
   readonly #connection: Connection;
-  readonly #listeners = new Map<string, Listener>();
+  readonly #listeners = new Map<string, Set<Listener>>();
   /** Where the subscriptions are. Any node of a Cluster hears all of its messages. */
   #server: Redis | undefined;
   #mayHaveMissed = false;
@@ -26,16 +26,20 @@ export class Subscriber {
     this.#connection.moveTo(address);
   }
 
-  /** Sets the listener of a channel. If this rejects, it is tried again for as long as the listener is set. */
+  /** Adds a listener to a channel. If this rejects, it is tried again until the listener is forgotten. */
   async listen(channel: string, listener: Listener): Promise<void> {
-    this.#listeners.set(channel, listener);
+    this.#listeners.set(channel, (this.#listeners.get(channel) ?? new Set<Listener>()).add(listener));
     // A silent link is noticed only while it owes a reply.
     this.#prober ??= setInterval(() => this.#renew(), PROBE_MS).unref();
     await this.#connection.request((client) => this.#serverIn(client).subscribe(channel));
     listener();
   }
 
-  forget(channel: string): void {
+  /** Forgets one listener of a channel, or all. */
+  forget(channel: string, listener?: Listener): void {
+    const listeners = this.#listeners.get(channel);
+    if (listener) listeners?.delete(listener);
+    if (listener && listeners?.size) return;
     this.#listeners.delete(channel);
     this.#server?.unsubscribe(channel).catch(() => {});
   }
@@ -49,7 +53,9 @@ export class Subscriber {
   #serverIn(client: Client): Redis {
     if (this.#server) return this.#server;
     const server = anyServer(client);
-    const hear = (channel: string, message: string): void => this.#listeners.get(channel)?.(message);
+    const hear = (channel: string, message: string): void => {
+      for (const listener of this.#listeners.get(channel) ?? []) listener(message);
+    };
     this.#server = server.on('message', hear).once('close', () => {
       server.off('message', hear);
       this.#server = undefined;
@@ -71,7 +77,8 @@ export class Subscriber {
     } finally {
       this.#isRenewing = false;
     }
-    if (this.#mayHaveMissed) for (const listener of this.#listeners.values()) listener();
+    if (this.#mayHaveMissed)
+      for (const listener of [...this.#listeners.values()].flatMap((all) => [...all])) listener();
     this.#mayHaveMissed = false;
   }
 }

@@ -1,7 +1,7 @@
+import { Pump } from '../batch/pump.js';
 import type { Address } from '../broker/address.js';
 import { HandOver, type HandOverContext } from './hand-over.js';
 import { ListWatch } from './list-watch.js';
-import { Pump } from './pump.js';
 import type { Report, SpentChunk } from './queue.js';
 import { retire } from './scripts.js';
 

@@ -1,10 +1,9 @@
-import { Subscriber } from '../broker/subscriber.js';
+import { Pump } from '../batch/pump.js';
 import { KEYS } from '../store/format.js';
 import { outboxPage } from '../store/scripts.js';
 import type { TaskStore } from '../store/task-store.js';
 import type { ServiceContext } from '../worker/worker.js';
 import type { Backend } from './backend.js';
-import { Pump } from './pump.js';
 
 const SWEEP_MS = 5_000;
 
@@ -14,17 +13,15 @@ const SWEEP_MS = 5_000;
  */
 export class Relay {
   readonly #pumps = new Map<string, Pump>();
-  // The app's own has one listener for a channel, and an app may have several workers.
-  readonly #subscriber: Subscriber;
+  /** The listener on each task's outbox, by its channel. */
+  readonly #listeners = new Map<string, () => void>();
   #sweeper: NodeJS.Timeout | undefined;
   #isStopping = false;
 
   constructor(
     private readonly context: ServiceContext,
     private readonly backend: Backend,
-  ) {
-    this.#subscriber = new Subscriber(context.broker.address, context.broker.settings.sendTimeoutMs);
-  }
+  ) {}
 
   async start(): Promise<void> {
     // The outcomes can wait for the backend, so the worker starts without it.
@@ -37,8 +34,12 @@ export class Relay {
   /** Listens to the outbox of each task that the worker serves. */
   async listen(): Promise<void> {
     const { broker, taskNames } = this.context;
-    const listen = (name: string): Promise<void> =>
-      this.#subscriber.listen(broker.store(name).base + KEYS.outboxChannel, () => this.wake(name));
+    const listen = (name: string): Promise<void> => {
+      const channel = broker.store(name).base + KEYS.outboxChannel;
+      const listener = this.#listeners.get(channel) ?? (() => this.wake(name));
+      this.#listeners.set(channel, listener);
+      return broker.subscriber.listen(channel, listener);
+    };
     await Promise.all(taskNames().map(listen));
   }
 
@@ -54,7 +55,7 @@ export class Relay {
   async stop(): Promise<void> {
     this.#isStopping = true;
     clearInterval(this.#sweeper);
-    this.#subscriber.close();
+    for (const [channel, listener] of this.#listeners) this.context.broker.subscriber.forget(channel, listener);
     await Promise.all([...this.#pumps.values()].map((pump) => pump.stop()));
   }
 

@@ -1,8 +1,9 @@
-import { randomBytes } from 'node:crypto';
+import { createHash, randomBytes } from 'node:crypto';
 import { type Check, checkOptions, flag, label, record } from '../batch/check.js';
 import { checkSize, encodeValue, MAX_ENCODED_BYTES } from '../batch/codec.js';
 import type { Definition } from '../batch/definition.js';
 import {
+  COLLAPSES,
   type Extras,
   formatLine,
   IGNORES_RESULT,
@@ -12,6 +13,7 @@ import {
   storeCampaignName,
 } from '../batch/envelope.js';
 import { aboutTask, OptionError } from '../batch/errors.js';
+import { groupKey } from '../batch/group.js';
 import { type Priority, priorityRank } from '../batch/priority.js';
 import { duration, type Instant, instant, isSeconds, type Seconds } from '../batch/time.js';
 import { BLOCK_LENGTH } from '../store/format.js';
@@ -33,6 +35,8 @@ export interface CallOptions {
   ignoreResult?: boolean;
   /** Overrides the priority of the campaign or the task. */
   priority?: Priority;
+  /** Replaces the task's waiting, delayed or retrying request that has the same, and takes its place and its age. */
+  collapseKey?: string | number;
   /** Your own id. It is accepted once while its request or campaign lives, and for `resultExpires` after. */
   id?: string;
 }
@@ -53,23 +57,28 @@ export const requestId = label(1024);
 /** Accepts the name of a campaign, and gives it as it is stored. */
 export const campaignName: Check<string> = (value, refuse) => storeCampaignName(label(200)(value, refuse));
 
+/** Accepts the option `expires`. */
+export function expiry(zone: string): Check<{ afterMs: number; atMs?: never } | { atMs: number; afterMs?: never }> {
+  return (value, refuse) =>
+    isSeconds(value) ? { afterMs: duration()(value, refuse) } : { atMs: instant(zone)(value, refuse) };
+}
+
 const callChecks = (zone: string) => ({
   kwargs: record,
   headers: record,
   countdown: duration(),
   eta: instant(zone),
-  expires: ((value, refuse) =>
-    isSeconds(value)
-      ? { afterMs: duration()(value, refuse) }
-      : { atMs: instant(zone)(value, refuse) }) satisfies Check<unknown>,
+  expires: expiry(zone),
   ignoreResult: flag,
   priority: priorityRank,
+  collapseKey: groupKey,
   id: label(256),
 });
 
 const HINTS = {
   task_id: 'Did you mean "id"?',
   jobId: 'Did you mean "id"?',
+  deduplication: 'Did you mean "collapseKey" or "id"?',
   delay: 'Did you mean "countdown", in seconds?',
 };
 
@@ -79,6 +88,7 @@ export class CallEncoder {
   readonly #argsSubject: string;
   readonly #requestSubject: string;
   readonly #maxBytes: number;
+  readonly #ignoreResult: true | undefined;
   readonly #checks: ReturnType<typeof callChecks>;
   readonly #ids: IdSource;
   /** What every request has: the start of its id, its flags, and its priority unless its call gives one. */
@@ -97,6 +107,7 @@ export class CallEncoder {
     this.#requestSubject = `${this.#where}: the request`;
     // In a batch, a request also takes a newline.
     this.#maxBytes = Math.min(MAX_ENCODED_BYTES, (task?.flushBytes ?? Infinity) - 1);
+    this.#ignoreResult = task?.ignoreResult || undefined;
     this.#checks = callChecks(timezone);
   }
 
@@ -124,7 +135,9 @@ export class CallEncoder {
       countdown,
       eta,
       expires,
-      ignoreResult,
+      collapseKey,
+      // A request may be replaced before any worker has said whether the task keeps results.
+      ignoreResult = collapseKey === undefined ? undefined : this.#ignoreResult,
       priority: rank = this.#rank,
       id: ownId,
     } = checkOptions(where, options, this.#checks, HINTS);
@@ -132,19 +145,26 @@ export class CallEncoder {
       throw new OptionError(`${where}: give countdown or eta, not both.`);
     let flags = ownId === undefined ? this.#flags : OWN_ID + this.#flags;
     if (ignoreResult !== undefined) flags += ignoreResult ? IGNORES_RESULT : KEEPS_RESULT;
+    if (collapseKey !== undefined) flags += COLLAPSES + hashOf(collapseKey);
+    // It is not ready from when it is sent: it has a time of its own, or may take that of another request.
+    const hasOtherTime = eta !== undefined || collapseKey !== undefined;
     const extras: Extras = {};
     if (kwargs) extras.kwargs = encodeValue(kwargs, `${where}: kwargs`);
     if (headers) extras.headers = encodeValue(headers, `${where}: headers`);
-    if (countdown || eta !== undefined) extras.sentAtMs = Date.now();
+    if (countdown || hasOtherTime) extras.sentAtMs = Date.now();
     if (expires?.atMs !== undefined) extras.expiresAtMs = expires.atMs;
-    else if (expires && eta !== undefined) extras.expiresAtMs = Date.now() + expires.afterMs;
+    else if (expires && hasOtherTime) extras.expiresAtMs = Date.now() + expires.afterMs;
     else if (expires) extras.expiresAfterMs = expires.afterMs - (countdown ?? 0);
     if (trace) extras.trace = trace;
     const id = ownId === undefined ? this.#ids.next() : this.#prefix + ownId;
     const line = formatLine(id, flags, args, Object.keys(extras).length > 0 ? extras : undefined);
     const { block, slot } = ownId === undefined ? this.#ids : ({} as Partial<IdSource>);
-    return { id, block, slot, flags, rank, line, delayMs: countdown || undefined, dueAtMs: eta, ignoreResult };
+    return { id, block, slot, flags, rank, line, delayMs: countdown, dueAtMs: eta, ignoreResult };
   }
+}
+
+function hashOf(collapseKey: string): string {
+  return createHash('sha256').update(JSON.stringify(collapseKey)).digest('hex').slice(0, 32).toUpperCase();
 }
 
 // Ids are made in blocks that start alike, so Redis keeps track of a block in one field, and its results in one hash. A

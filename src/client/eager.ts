@@ -145,7 +145,9 @@ export async function runHere(task: Definition, envelopes: readonly Envelope[], 
       outcomes[envelope.index] = outcome;
     },
     checkpoint: async (): Promise<void> => {},
+    isLimited: false,
     pace: async (): Promise<void> => {},
+    throttle: async (): Promise<void> => {},
     isolate: (_: Envelope, work: () => Promise<void>): Promise<void> => work(),
   };
   const batches = task.groupBy

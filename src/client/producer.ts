@@ -1,4 +1,5 @@
 import { randomBytes } from 'node:crypto';
+import { COLLAPSES } from '../batch/envelope.js';
 import { aboutTask, ClosedError, ConnectError, QueueFullError } from '../batch/errors.js';
 import { type Deadline, FOREVER } from '../broker/deadlines.js';
 import { NoReplyError } from '../broker/faults.js';
@@ -41,6 +42,7 @@ class EnqueueCall {
     readonly runs: readonly Run[] = [],
     readonly maxWaiting?: number,
     readonly campaign?: CampaignSpec,
+    readonly resultMs?: number,
     public sentAtMs?: number,
   ) {}
 
@@ -139,7 +141,18 @@ export class Producer {
   async #call(sends: readonly Pending[]): Promise<void> {
     const { maxWaiting, campaign, deadline, sentAtMs } = sends.at(-1) as Pending;
     const requests = sends.length === 1 ? (sends[0] as Pending).requests : sends.flatMap((pending) => pending.requests);
-    const call = new EnqueueCall(this.#id, ++this.#lastNumber, toRuns(requests), maxWaiting, campaign, sentAtMs);
+    const resultMs = requests.some(({ flags }) => flags.includes(COLLAPSES))
+      ? this.store.settings.resultExpiresMs
+      : undefined;
+    const call = new EnqueueCall(
+      this.#id,
+      ++this.#lastNumber,
+      toRuns(requests),
+      maxWaiting,
+      campaign,
+      resultMs,
+      sentAtMs,
+    );
     const startedAtMs = Date.now();
     if (this.#stallsAt === FOREVER) this.#stallsAt = this.broker.connection.deadlines.in(STALL_MS);
     let answer: (pending: Pending, offset: number) => void;

@@ -1,5 +1,5 @@
-import type { Limit } from '../batch/definition.js';
 import { type Priority, priorityOf } from '../batch/priority.js';
+import { type Rates, spellWindow } from '../batch/rates.js';
 import type { Trigger } from '../batch/request.js';
 import type { Rule } from '../store/rule.js';
 import { type RawPoint, readHistory, readSnapshot, type Snapshot, type StuckBatch } from '../store/snapshot.js';
@@ -33,7 +33,29 @@ export interface FlushRule {
   maxWaiting: number | null;
   /** It is absent unless the task sets it. */
   priority?: Priority;
-  rateLimit: { requests?: string; batches?: string } | null;
+  /** The task's own rates. Those of a list are joined by commas. */
+  rateLimit: SpeltRates | null;
+  /** These are absent unless the task sets them. `flushQuiet` is in seconds. */
+  flushQuiet?: number;
+  keyLimit?: SpeltRates;
+  sharedLimits?: string[];
+}
+
+type SpeltRates = { requests?: string; batches?: string };
+
+/** Why a task starts no batch, and until when. */
+export interface Rest {
+  reason: 'rateLimit' | 'throttle';
+  /** The shared limit that is the cause, if one is. */
+  limit: string | null;
+  until: Date;
+}
+
+/** Why a key that has requests waiting starts no batch, and until when. */
+export interface KeyRest {
+  key: string;
+  reason: 'keyLimit' | 'throttle';
+  until: Date;
 }
 
 /** A live worker. */
@@ -54,8 +76,13 @@ export interface TaskStatus extends TaskStats {
   rule: FlushRule | null;
   /** How many keys have requests waiting. */
   keys: number;
-  /** A batch is due, and waits for the rate limit. */
+  /** How many of the waiting requests are in campaigns that are paused. */
+  pausedWaiting: number;
+  /** A batch is due, and waits for a rate limit. */
   rateLimited: boolean;
+  resting: Rest | null;
+  /** How many keys are resting, and the ten whose rests end first. */
+  restingKeys: { count: number; first: KeyRest[] };
   /** Seconds until the next batch is due if nothing more arrives: 0 if one is due, or null if none will be. */
   flushIn: number | null;
   /** Requests that succeeded or failed, per second, over the last minute. */
@@ -67,8 +94,6 @@ export interface TaskStatus extends TaskStats {
   workers: WorkerStatus[];
 }
 
-const UNITS: Record<number, string> = { 1000: 's', 60000: 'm', 3600000: 'h' };
-
 /** Reads a task's counts. */
 export async function stats(store: TaskStore): Promise<TaskStats> {
   return toStats(await readSnapshot(store));
@@ -77,7 +102,8 @@ export async function stats(store: TaskStore): Promise<TaskStats> {
 /** Reads a task's counts, rule, workers and recent pace. */
 export async function status(store: TaskStore): Promise<TaskStatus> {
   const [snapshot, points] = await Promise.all([readSnapshot(store), history(store, 1)]);
-  const { nowMs, clockOffsetMs, flushAtMs, keys, rateLimited } = snapshot;
+  const { nowMs, clockOffsetMs, flushAtMs, keys, pausedWaiting, rest } = snapshot;
+  const dateOf = (ms: number): Date => new Date(ms - clockOffsetMs);
   const rule = snapshot.rule ? toFlushRule(snapshot.rule) : null;
   const sum = (count: (point: HistoryPoint) => number): number =>
     points.reduce((total, point) => total + count(point), 0);
@@ -88,7 +114,17 @@ export async function status(store: TaskStore): Promise<TaskStatus> {
     ...toStats(snapshot),
     rule,
     keys,
-    rateLimited,
+    pausedWaiting,
+    rateLimited: rest?.reason === 'rateLimit',
+    resting: rest ? { reason: rest.reason, limit: rest.limit ?? null, until: dateOf(rest.untilMs) } : null,
+    restingKeys: {
+      count: snapshot.restingKeyCount,
+      first: snapshot.restingKeys.map(([buffer, untilMs, reason]) => ({
+        key: JSON.parse(buffer),
+        reason,
+        until: dateOf(untilMs),
+      })),
+    },
     flushIn: flushAtMs === undefined ? null : Math.max(0, flushAtMs - nowMs) / 1000,
     throughput:
       sum((point) => point.succeeded + point.failed) / ((nowMs - clockOffsetMs - Number(points[0]?.at)) / 1000),
@@ -100,15 +136,26 @@ export async function status(store: TaskStore): Promise<TaskStatus> {
 
 /** A stored rule, in public terms. */
 export function toFlushRule(rule: Rule): FlushRule {
-  const { flushEvery, flushIntervalMs, requestLimit, batchLimit, maxWaiting = null, rank, ...rest } = rule;
-  const spell = (limit: Limit | undefined): string | undefined => limit && `${limit.count}/${UNITS[limit.windowMs]}`;
+  const { flushEvery, flushBytes, flushQuietMs, keyed, exclusive, acksLate, ignoreResult } = rule;
+  const { maxWaiting = null, rank, rates, keyRates, sharedLimits } = rule;
+  const spell = ({ requests, batches }: Rates): SpeltRates => ({
+    requests: requests?.map(spellWindow).join(', '),
+    batches: batches?.map(spellWindow).join(', '),
+  });
   return {
     flushEvery: Number.isFinite(flushEvery) ? flushEvery : null,
-    flushInterval: flushIntervalMs / 1000,
-    ...rest,
+    flushInterval: rule.flushIntervalMs / 1000,
+    flushBytes,
+    keyed,
+    exclusive,
+    acksLate,
+    ignoreResult,
     maxWaiting,
+    rateLimit: rates ? spell(rates) : null,
     ...(rank && { priority: priorityOf(rank) }),
-    rateLimit: requestLimit || batchLimit ? { requests: spell(requestLimit), batches: spell(batchLimit) } : null,
+    ...(flushQuietMs && { flushQuiet: flushQuietMs / 1000 }),
+    ...(keyRates && { keyLimit: spell(keyRates) }),
+    ...(sharedLimits && { sharedLimits }),
   };
 }
 
@@ -142,8 +189,8 @@ export async function history(store: TaskStore, minutes: number): Promise<Histor
 
 function toPoint({ startMs, counts }: RawPoint): HistoryPoint {
   const { succeeded = 0, failed = 0, retried = 0, revoked = 0, batched = 0, waiting = null } = counts;
-  const { count = 0, interval = 0, bytes = 0, manual = 0 } = counts;
-  const batches = count + interval + bytes + manual;
-  const triggers = { count, interval, bytes, manual };
+  const { count = 0, interval = 0, bytes = 0, quiet = 0, manual = 0 } = counts;
+  const batches = count + interval + bytes + quiet + manual;
+  const triggers = { count, interval, bytes, quiet, manual };
   return { at: new Date(startMs), succeeded, failed, retried, revoked, batches, batched, triggers, waiting };
 }

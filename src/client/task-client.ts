@@ -1,11 +1,15 @@
-import { checkValue, is } from '../batch/check.js';
+import { anything, checkOptions, checkValue, is } from '../batch/check.js';
 import type { Definition } from '../batch/definition.js';
 import { aboutTask, OptionError } from '../batch/errors.js';
+import { groupKey } from '../batch/group.js';
 import type { Logger } from '../batch/logger.js';
+import { bufferOfKey } from '../batch/outcome.js';
+import { checkOverride, type RateOptions } from '../batch/rates.js';
 import { validateArgs } from '../batch/schema.js';
 import { captureTrace } from '../batch/tracing.js';
 import type { Broker } from '../store/broker.js';
-import { steer } from '../store/scripts.js';
+import { setKeyLimit, steer } from '../store/scripts.js';
+import { readSnapshot } from '../store/snapshot.js';
 import type { TaskStore } from '../store/task-store.js';
 import { type Call, CallEncoder, type CallOptions, looksGenerated, requestId } from './call.js';
 import { Campaign, type CampaignOptions, type CampaignPage, listCampaigns } from './campaign.js';
@@ -29,6 +33,11 @@ export interface TaskContext {
   readonly pending: PendingCalls;
   /** Called when the task is given its handler. */
   onHandler(): void;
+}
+
+/** Limits a call to one key of `groupBy`. */
+export interface KeyOptions {
+  key?: string | number;
 }
 
 const historyMinutes = is<number>(
@@ -119,10 +128,11 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     return this.#operate('history()', (store) => history(store, minutes));
   }
 
-  /** Makes every request that is waiting now due, under every key. It does not wait for them to run. */
-  async flush(): Promise<void> {
+  /** Makes every request that is waiting now due, under one `key` or under all. It does not wait for them to run. */
+  async flush(options: KeyOptions = {}): Promise<void> {
+    const buffer = this.#bufferIn('flush()', options);
     // An eager app has nothing waiting.
-    if (this.#context.broker) await this.#steer('flush');
+    if (this.#context.broker) await this.#steer('flush', buffer);
   }
 
   /** Stops every worker from starting batches. Running ones finish, and requests are still accepted. */
@@ -135,10 +145,19 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     await this.#steer('resume');
   }
 
-  /** Ends as REVOKED every request that is waiting or delayed now, and gives how many. */
-  async purge(): Promise<number> {
-    const { transport, pending } = this.#context;
-    return pending.track(transport.purge(this.#definition?.ignoreResult));
+  /** Ends as REVOKED every request that is waiting or delayed now, under one `key` or under all, and gives how many. */
+  async purge(options: KeyOptions = {}): Promise<number> {
+    const buffer = this.#bufferIn('purge()', options);
+    const { transport } = this.#context;
+    return this.#operate('purge()', () => transport.purge(this.#definition?.ignoreResult, buffer), buffer);
+  }
+
+  /** Overrides `keyLimit` for one key, for requests, for batches or for both, until it is given `null`. */
+  async setKeyLimit(key: string | number, rates: RateOptions | null): Promise<void> {
+    const where = `${this.#source.where}: setKeyLimit()`;
+    const buffer = bufferOfKey(checkValue(where, 'the key', key, groupKey));
+    const args = { buffer, rates: JSON.stringify(checkOverride(where, rates)) };
+    await this.#operate('setKeyLimit()', (store) => store.run(setKeyLimit, args, { replicated: true }), buffer);
   }
 
   /** A handle on one of the task's campaigns. It does no I/O: the first `add()` or `seal()` creates the campaign. */
@@ -156,12 +175,30 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     return new DeadLetters(this.#store('deadLetters'), this.#source.where, this.#context.pending);
   }
 
-  async #steer(action: 'flush' | 'pause' | 'resume'): Promise<void> {
-    await this.#operate(`${action}()`, (store) => store.run(steer, { action }, { replicated: true }));
+  async #steer(action: 'flush' | 'pause' | 'resume', buffer?: string): Promise<void> {
+    await this.#operate(`${action}()`, (store) => store.run(steer, { action, buffer }, { replicated: true }), buffer);
   }
 
-  #operate<T>(use: string, operation: (store: TaskStore) => Promise<T>): Promise<T> {
-    return this.#context.pending.track(operation(this.#store(use)));
+  #bufferIn(use: string, options: unknown): string | undefined {
+    const where = `${this.#source.where}: ${use}`;
+    checkOptions(where, options, { key: anything });
+    // A key that is undefined by mistake must not stand for every key.
+    if (!Object.hasOwn(options as object, 'key')) return undefined;
+    return bufferOfKey(checkValue(where, 'key', (options as KeyOptions).key, groupKey));
+  }
+
+  /** @param buffer That of a key, if the operation is on one. A task that has no keys then refuses it. */
+  #operate<T>(use: string, operation: (store: TaskStore) => Promise<T>, buffer?: string): Promise<T> {
+    const store = this.#store(use);
+    const onKey = async (): Promise<T> => {
+      const isKeyed = this.#definition
+        ? this.#definition.groupBy !== undefined
+        : (await readSnapshot(store)).rule?.keyed;
+      if (isKeyed === false)
+        throw new OptionError(`${this.#source.where}: ${use} names a key, and the task has no groupBy.`);
+      return operation(store);
+    };
+    return this.#context.pending.track(buffer === undefined ? operation(store) : onKey());
   }
 
   #store(use: string): TaskStore {

@@ -23,6 +23,8 @@ export interface TaskThis<Args extends unknown[] = unknown[]> {
   readonly request: RequestData<Args>;
   /** Aborted at the time limit, or near the shutdown deadline. */
   readonly signal: AbortSignal;
+  /** Hands the request back and rests the task, as `batch.throttle()` does. What the function then returns is ignored. */
+  throttle: Batch['throttle'];
 }
 
 /** Runs one request of a plain task, and returns its result. */
@@ -127,5 +129,9 @@ class PlainThis implements TaskThis {
 
   get signal(): AbortSignal {
     return this.#batch.signal;
+  }
+
+  get throttle(): Batch['throttle'] {
+    return this.#batch.throttle;
   }
 }

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import type { Broker } from '../store/broker.js';
 import type { CampaignSpec } from '../store/campaigns.js';
 import { type Found, findResults, type Result } from '../store/results.js';
@@ -32,8 +33,11 @@ export interface Transport {
   /** Whether the task's workers store no results. */
   ignoresResults(): Promise<boolean>;
   revoke(id: string): Promise<boolean>;
-  /** @param ignoreResult The task's option, if this process knows it. */
-  purge(ignoreResult: boolean | undefined): Promise<number>;
+  /**
+   * @param ignoreResult The task's option, if this process knows it.
+   * @param buffer That of the one key to purge.
+   */
+  purge(ignoreResult: boolean | undefined, buffer: string | undefined): Promise<number>;
   forget(id: string): Promise<void>;
   /** Resolves once nothing is left to send. */
   drain(): Promise<void>;
@@ -88,7 +92,10 @@ export class RedisTransport implements Transport {
     if (request.dueAt) {
       return `It is ${request.state === 'RETRY' ? 'to be retried at' : 'delayed until'} ${request.dueAt.toISOString()}.`;
     }
-    if (task.rateLimited) return `The task is at its rate limit, with ${task.waiting} waiting.`;
+    if (task.rest) {
+      const why = task.rest.reason === 'throttle' ? 'was throttled' : 'is at its rate limit';
+      return `The task ${why}, with ${task.waiting} waiting.`;
+    }
     const flushInMs = (task.flushAtMs ?? 0) - task.nowMs;
     if (flushInMs > 0) {
       return `It is still buffered: ${task.waiting} wait, and the next flush is in ${Math.ceil(flushInMs / 1000)} s.`;
@@ -107,14 +114,15 @@ export class RedisTransport implements Transport {
     return isRevoked;
   }
 
-  async purge(ignoreResult: boolean | undefined): Promise<number> {
+  async purge(ignoreResult: boolean | undefined, buffer: string | undefined): Promise<number> {
     const rule = ignoreResult === undefined ? undefined : { ignoreResult };
-    const call = { caller: newCallerId(), resultMs: this.broker.settings.resultExpiresMs, rule };
+    const call = { caller: newCallerId(), resultMs: this.broker.settings.resultExpiresMs, rule, buffer };
     let [total, number] = [0, 0];
     let cursor: string | undefined;
     do {
       const step = await this.#store.run(purge, { ...call, number: ++number, cursor }, { replicated: true });
       if (step.hasCallback) await this.campaigns.callBack();
+      if (step.waitMs) await sleep(step.waitMs);
       total += step.count;
       cursor = step.cursor;
     } while (cursor);

@@ -21,6 +21,7 @@ export async function readHistory(task: TaskClient, minutes: number): Promise<Hi
       count: flushedBy('count'),
       interval: flushedBy('interval'),
       bytes: flushedBy('bytes'),
+      quiet: flushedBy('quiet'),
       manual: flushedBy('manual'),
     },
   };

@@ -77,7 +77,7 @@ export interface HistoryView {
   waiting: (number | null)[];
   batchSize: (number | null)[];
   /** How many batches each trigger flushed, over all steps. */
-  triggers: Record<'count' | 'interval' | 'bytes' | 'manual', number>;
+  triggers: Record<'count' | 'interval' | 'bytes' | 'quiet' | 'manual', number>;
 }
 
 /** The dead letters that have one kind of error. */

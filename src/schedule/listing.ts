@@ -1,9 +1,10 @@
 import type { Broker } from '../store/broker.js';
+import { inPairs } from '../store/contract.js';
 import * as scripts from '../store/scripts.js';
 import type { Schedule } from './options.js';
 import { nextTick, type Timetable } from './timetable.js';
 
-/** A schedule that workers follow. */
+/** A schedule that is in workers' code, or is saved. */
 export interface ScheduleStatus {
   name: string;
   task: string;
@@ -15,34 +16,57 @@ export interface ScheduleStatus {
   /** It is in the past while no worker runs. */
   nextRun: Date;
   lastRun: Date | null;
+  /** It comes from `saveSchedule()`, not from code. */
+  stored: boolean;
+  overlap: Schedule['overlap'];
+  /** How many ticks `overlap: 'skip'` has dropped, and when it dropped the last. */
+  skipped: number;
+  lastSkip: Date | null;
 }
 
-/** A schedule as lua/schedule.lua gives it. */
-interface StoredSchedule {
+/** A schedule as lua/schedule.lua or lua/saved.lua gives it. */
+export interface StoredSchedule {
   name: string;
   spec: string;
   firedUpTo: number;
   firedAt?: number;
+  skipped?: number;
+  skippedAt?: number;
+  /** Only a saved one has it. */
+  version?: string;
 }
 
-type Spec = Timetable & Pick<ScheduleStatus, 'action'>;
+/** What is stored of a schedule's options. */
+export type Spec = Timetable & Pick<ScheduleStatus, 'action'> & { overlap?: 'skip' };
 
 /** What is stored of a schedule, so that it can be listed without its code. */
-export function encodeSpec({ timetable, requestFor }: Schedule): string {
-  return JSON.stringify({ ...timetable, action: requestFor ? 'call' : 'flush' } satisfies Spec);
+export function encodeSpec({ timetable, call, overlap }: Schedule): string {
+  return JSON.stringify({
+    ...timetable,
+    action: call ? 'call' : 'flush',
+    overlap: overlap === 'skip' ? overlap : undefined,
+  } satisfies Spec);
 }
 
 /** Reads the schedules of all tasks, the next to run first. */
 export async function listSchedules(broker: Broker): Promise<ScheduleStatus[]> {
   const ofTask = async (task: string): Promise<ScheduleStatus[]> => {
-    const { schedules } = await broker.store(task).run(scripts.schedules, { sweeps: false, inCode: [] });
-    return schedules.map((json) => present(task, JSON.parse(json)));
+    const store = broker.store(task);
+    const { schedules: inCode } = await store.run(scripts.schedules, { sweeps: false, inCode: [] });
+    const saved = new Map<string, string>();
+    for (let cursor: string | undefined; cursor !== '0'; ) {
+      const page = await store.run(scripts.savedSchedules, { cursor: cursor ?? '0' });
+      for (const [name, json] of inPairs(page.schedules)) saved.set(name, json);
+      cursor = page.cursor;
+    }
+    return [...inCode, ...saved.values()].map((json) => present(task, JSON.parse(json)));
   };
   const schedules = await Promise.all((await broker.taskNames()).map(ofTask));
   return schedules.flat().sort((a, b) => Number(a.nextRun) - Number(b.nextRun) || a.name.localeCompare(b.name));
 }
 
-function present(task: string, { name, spec: text, firedUpTo, firedAt }: StoredSchedule): ScheduleStatus {
+function present(task: string, schedule: StoredSchedule): ScheduleStatus {
+  const { name, spec: text, firedUpTo, firedAt, skipped = 0, skippedAt, version } = schedule;
   const spec: Spec = JSON.parse(text);
   return {
     name,
@@ -53,5 +77,9 @@ function present(task: string, { name, spec: text, firedUpTo, firedAt }: StoredS
     timezone: spec.timezone,
     nextRun: new Date(nextTick(spec, firedUpTo, name)),
     lastRun: firedAt === undefined ? null : new Date(firedAt),
+    stored: version !== undefined,
+    overlap: spec.overlap ?? 'allow',
+    skipped,
+    lastSkip: skippedAt === undefined ? null : new Date(skippedAt),
   };
 }

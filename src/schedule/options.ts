@@ -1,14 +1,21 @@
-import { checkOptions, checkValue, is, label, record } from '../batch/check.js';
+import { anything, checkOptions, checkValue, is, label, record } from '../batch/check.js';
 import { checkTaskName } from '../batch/definition.js';
 import { OptionError } from '../batch/errors.js';
+import { priorityOf, priorityRank } from '../batch/priority.js';
 import { duration, type Seconds, timeZone } from '../batch/time.js';
-import { CallEncoder, type Prepared } from '../client/call.js';
+import { CallEncoder, type CallOptions, expiry, type Prepared } from '../client/call.js';
 import type { TaskClient } from '../client/task-client.js';
 import { nextTick, type Timetable } from './timetable.js';
 
+/** The options of a schedule that calls a task. */
+interface TickOptions extends Pick<CallOptions, 'kwargs' | 'expires' | 'priority'> {
+  /** `skip` drops a tick while the request of the last has not ended. Default: `'allow'`. */
+  overlap?: 'allow' | 'skip';
+}
+
 /** What a schedule does at each tick, and when it ticks. */
 export type ScheduleOptions<Args extends unknown[] = unknown[]> = (
-  | { task: TaskClient<Args> | string; args?: NoInfer<Args>; kwargs?: Record<string, unknown>; flush?: never }
+  | ({ task: TaskClient<Args> | string; args?: NoInfer<Args>; flush?: never } & TickOptions)
   | { flush: { readonly name: string } | string; task?: never }
 ) &
   ({ cron: string; every?: never } | { every: Seconds; cron?: never }) & {
@@ -21,8 +28,27 @@ export interface Schedule {
   readonly name: string;
   readonly task: string;
   readonly timetable: Timetable;
-  /** Makes the request of one tick. A schedule that flushes has none. */
-  readonly requestFor: ((tickMs: number) => Prepared) | undefined;
+  readonly overlap: 'allow' | 'skip';
+  /** A schedule that flushes has none. */
+  readonly call: TickCall | undefined;
+}
+
+/** The call that each tick makes. It is all plain data, so that it can be saved. */
+export interface TickCall extends Pick<CallOptions, 'kwargs' | 'priority'> {
+  args: unknown[];
+  /** Seconds, or a time. */
+  expires?: number | Date;
+}
+
+/** Makes the request of one tick. */
+export function requestOfTick(encoder: CallEncoder, schedule: string, call: TickCall, tickMs: number): Prepared {
+  const { args, ...options } = call;
+  return encoder.encode(args, { ...options, headers: { schedule, scheduledAt: new Date(tickMs) } });
+}
+
+/** Checks a schedule's name. */
+export function checkScheduleName(name: unknown): string {
+  return checkValue('schedule', 'the name', name, label(256));
 }
 
 const nameOf = (task: unknown): unknown =>
@@ -40,14 +66,20 @@ const CHECKS = {
   ),
   every: duration(50),
   timezone: timeZone,
+  overlap: is<Schedule['overlap']>('"allow" or "skip"', (value) => value === 'allow' || value === 'skip'),
+  expires: anything,
+  priority: priorityRank,
 };
 
 /** Checks a schedule. */
 export function defineSchedule(name: string, options: unknown, appTimezone: string): Schedule {
-  const where = `schedule ${JSON.stringify(checkValue('schedule', 'the name', name, label(256)))}`;
-  const { task, flush, args, kwargs, cron, every, timezone = appTimezone } = checkOptions(where, options, CHECKS);
+  const where = `schedule ${JSON.stringify(checkScheduleName(name))}`;
+  const { task, flush, cron, every, timezone = appTimezone, ...ofCall } = checkOptions(where, options, CHECKS);
   if ((task === undefined) === (flush === undefined)) throw new OptionError(`${where}: give either task or flush.`);
-  if (flush !== undefined && (args || kwargs)) throw new OptionError(`${where}: a flush takes no arguments.`);
+  const { args, kwargs, expires, priority, overlap = 'allow' } = ofCall;
+  if (flush !== undefined && Object.keys(ofCall).length > 0) {
+    throw new OptionError(`${where}: a flush takes no ${args || kwargs ? 'arguments' : Object.keys(ofCall)[0]}.`);
+  }
   if ((cron === undefined) === (every === undefined)) throw new OptionError(`${where}: give either cron or every.`);
 
   const timetable = every === undefined ? { cron: String(cron).trim(), timezone } : { everyMs: every, timezone };
@@ -58,10 +90,12 @@ export function defineSchedule(name: string, options: unknown, appTimezone: stri
   }
 
   const taskName = checkTaskName(nameOf(task ?? flush));
-  const encoder = new CallEncoder(taskName, undefined, timezone);
-  const requestFor = (tickMs: number): Prepared =>
-    encoder.encode(args ?? [], { kwargs, headers: { schedule: name, scheduledAt: new Date(tickMs) } });
+  const { afterMs, atMs } = expires === undefined ? {} : checkValue(where, 'expires', expires, expiry(timezone));
+  const call: TickCall = { args: args ?? [] };
+  if (kwargs) call.kwargs = kwargs;
+  if (priority) call.priority = priorityOf(priority);
+  if (expires !== undefined) call.expires = atMs === undefined ? Number(afterMs) / 1000 : new Date(atMs);
   // Arguments that cannot be sent are refused now, not at three in the morning.
-  requestFor(0);
-  return { name, task: taskName, timetable, requestFor: flush === undefined ? requestFor : undefined };
+  requestOfTick(new CallEncoder(taskName, undefined, timezone), name, call, 0);
+  return { name, task: taskName, timetable, overlap, call: flush === undefined ? call : undefined };
 }

@@ -1,17 +1,18 @@
 import { deferred } from '../batch/deferred.js';
 import { NoReplyError } from '../broker/faults.js';
+import { CallEncoder } from '../client/call.js';
 import * as scripts from '../store/scripts.js';
 import type { Service, ServiceContext } from '../worker/worker.js';
 import { encodeSpec } from './listing.js';
-import type { Schedule } from './options.js';
-import { nextTick } from './timetable.js';
+import { requestOfTick, type Schedule } from './options.js';
+import { nextTick, stepAt } from './timetable.js';
 
 const RETRY_MS = 1_000;
 // The wait after a tick that Redis did not let through.
 const REFUSED_MS = 50;
 const SWEEP_MS = 600_000;
 
-/** Fires an app's schedules. Every worker runs one, and Redis lets the first of them through at each tick. */
+/** Fires the schedules in an app's code. Every worker runs one, and Redis lets the first of them through at each tick. */
 export class Scheduler implements Service {
   /** For each schedule that is followed, the latest time up to which its ticks were seen to have fired. */
   readonly #seenUpToMs = new Map<Schedule, number>();
@@ -52,14 +53,22 @@ export class Scheduler implements Service {
     await Promise.all(this.#loops);
   }
 
-  /** Fires the schedule if it is due, and gives the wait until the next look. Ticks that were missed make one run. */
+  /** Fires the schedule if it is due, and gives the wait until the next look. */
   async #step(schedule: Schedule): Promise<number> {
     const { broker, leaseMs } = this.context;
-    const { name, task, timetable } = schedule;
+    const { name, task, timetable, call } = schedule;
     const after = (ms: number): number => nextTick(timetable, ms, name);
-    const look = async (action: { ifUpToMs?: number; rewinds?: boolean; line?: string } = {}) => {
+    const look = async (action: { ifUpToMs?: number; rewinds?: boolean; line?: string; rank?: number } = {}) => {
       const seenUpToMs = this.#seenUpToMs.get(schedule) ?? 0;
-      const args = { name, spec: encodeSpec(schedule), leaseMs, seenUpToMs, rewinds: false, ...action };
+      const args = {
+        name,
+        spec: encodeSpec(schedule),
+        leaseMs,
+        seenUpToMs,
+        rewinds: false,
+        skips: schedule.overlap === 'skip',
+        ...action,
+      };
       const state = await broker.store(task).run(scripts.tick, args);
       this.#seenUpToMs.set(schedule, state.firedUpToMs);
       return state;
@@ -68,12 +77,11 @@ export class Scheduler implements Service {
     let state = await look();
     if (state.isNew) await broker.listTask(task);
     const { nowMs, firedUpToMs: ifUpToMs } = state;
-    if (after(ifUpToMs) <= nowMs) {
-      state = await look({ ifUpToMs, line: schedule.requestFor?.(after(ifUpToMs)).line });
-    } else if (ifUpToMs > nowMs && after(after(nowMs)) <= ifUpToMs) {
-      // Redis's clock has stepped back over several ticks. The schedule goes on, and does not wait for the clock to
-      // catch up. A step over one tick is waited out, so a daily job does not run twice.
-      state = await look({ ifUpToMs, rewinds: true });
+    const step = stepAt(nowMs, ifUpToMs, after);
+    if (step === 'rewind') state = await look({ ifUpToMs, rewinds: true });
+    if (step === 'fire') {
+      const request = call && requestOfTick(new CallEncoder(task, undefined, 'UTC'), name, call, after(ifUpToMs));
+      state = await look({ ifUpToMs, line: request?.line, rank: request?.rank });
     }
     const waitMs = after(state.firedUpToMs) - state.nowMs;
     return waitMs > 0 ? Math.min(waitMs + 1, leaseMs / 3) : REFUSED_MS;

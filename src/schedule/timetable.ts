@@ -34,6 +34,17 @@ export function nextTick(timetable: Timetable, afterMs: number, seed: string): n
   return next(Math.floor(afterMs), nextMatch, offsetAt);
 }
 
+/**
+ * What to do now about a schedule whose ticks have fired up to a time. Ticks that were missed make one run.
+ * @param after Gives the first tick after a time.
+ */
+export function stepAt(nowMs: number, firedUpToMs: number, after: (ms: number) => number): 'fire' | 'rewind' | 'wait' {
+  if (after(firedUpToMs) <= nowMs) return 'fire';
+  // Redis's clock has stepped back over several ticks. The schedule goes on, and does not wait for the clock to catch
+  // up. A step over one tick is waited out, so a daily job does not run twice.
+  return firedUpToMs > nowMs && after(after(nowMs)) <= firedUpToMs ? 'rewind' : 'wait';
+}
+
 /** What runs every hour ticks whenever the clocks show a match: 25 times on the long day, and 23 on the short. */
 function nextOfEveryHour(afterMs: number, nextMatch: NextMatch, offsetAt: OffsetAt): number {
   for (let fromMs = afterMs; ; ) {

@@ -20,6 +20,7 @@ export class Broker {
   readonly connection: Connection;
   readonly subscriber: Subscriber;
   readonly #stores = new Map<string, TaskStore>();
+  readonly #limitStores = new Map<string, TaskStore>();
 
   constructor(
     address: Address,
@@ -49,15 +50,28 @@ export class Broker {
     return store;
   }
 
-  /** The tasks that were ever called or served. They are listed so that nobody has to scan the database. */
-  taskNames(): Promise<string[]> {
-    return this.connection.request((client) => client.smembers(this.#namesKey));
+  limitStore(name: string): TaskStore {
+    const store = this.#limitStores.get(name) ?? new TaskStore(this.connection, this.settings, name, 'limit:');
+    this.#limitStores.set(name, store);
+    return store;
   }
 
-  /** Adds a task to the list. It never rejects: the list is for display, and a full Redis must still drain. */
-  async listTask(name: string): Promise<void> {
-    const deadline = this.connection.deadlines.in(LISTING_MS);
-    await this.connection.request((client) => client.sadd(this.#namesKey, name), { deadline }).catch(() => {});
+  /** The tasks that were ever called or served. They are listed so that nobody has to scan the database. */
+  taskNames(): Promise<string[]> {
+    return this.#names('tasks');
+  }
+
+  /** The shared limits that were ever served or set. */
+  limitNames(): Promise<string[]> {
+    return this.#names('limits');
+  }
+
+  listTask(name: string): Promise<void> {
+    return this.#list('tasks', name);
+  }
+
+  listLimit(name: string): Promise<void> {
+    return this.#list('limits', name);
   }
 
   close(): void {
@@ -65,7 +79,13 @@ export class Broker {
     this.connection.close();
   }
 
-  get #namesKey(): string {
-    return `${this.settings.prefix}:tasks`;
+  #names(kind: 'tasks' | 'limits'): Promise<string[]> {
+    return this.connection.request((client) => client.smembers(`${this.settings.prefix}:${kind}`));
+  }
+
+  /** It never rejects: the lists are for display, and a full Redis must still drain. */
+  async #list(kind: 'tasks' | 'limits', name: string): Promise<void> {
+    const [key, deadline] = [`${this.settings.prefix}:${kind}`, this.connection.deadlines.in(LISTING_MS)];
+    await this.connection.request((client) => client.sadd(key, name), { deadline }).catch(() => {});
   }
 }

@@ -13,6 +13,8 @@ export interface SentSuccesses {
   blocks: BlockLeft[];
   placed: string[];
   ownIds: string[];
+  /** The headers of those that have a collapse key. */
+  collapsed: string[];
   results: [group: string, fieldsAndValues: string[]][];
   relayed: [header: string, value: string][];
   /** The requests that are in a campaign have no own ids or results above, and are here instead. */
@@ -44,6 +46,7 @@ export class Successes {
   readonly #blocks = new Blocks();
   readonly #placed: string[] = [];
   readonly #ownIds: string[] = [];
+  readonly #collapsed: string[] = [];
   readonly #results = new Map<string, string[]>();
   readonly #relayed: [header: string, value: string][] = [];
   readonly #campaigns = new Map<string, CampaignSuccesses>();
@@ -54,6 +57,7 @@ export class Successes {
     this.#count++;
     const block = isInBlock(envelope) ? this.#blocks.add(id) : undefined;
     if (!block) this.#placed.push(id);
+    if (!block && envelope.collapses) this.#collapsed.push(envelope.header);
     if (envelope.origin.tag.length > SERIAL_DIGITS) {
       this.#ofCampaign(envelope.origin.tag).add(envelope, block, value, isKept);
       return;
@@ -75,6 +79,7 @@ export class Successes {
       blocks: this.#blocks.encode(),
       placed: this.#placed,
       ownIds: this.#ownIds,
+      collapsed: this.#collapsed,
       results: [...this.#results],
       relayed: this.#relayed,
       campaigns: Array.from(this.#campaigns.values(), (campaign) => campaign.encode()),

@@ -23,6 +23,10 @@ export const KEYS = {
   bufferBytes: 'buffer-bytes',
   bufferAges: 'buffer-ages',
   bufferFlushes: 'buffer-flushes',
+  bufferArrivals: 'buffer-arrivals',
+  bufferRests: 'buffer-rests',
+  restsToReview: 'rests-to-review',
+  marks: 'key-marks',
   round: 'round:',
   locks: 'locks',
 
@@ -31,6 +35,7 @@ export const KEYS = {
   claims: 'claims',
   claimEnds: 'claim-ends',
   noRetry: 'no-retry',
+  collapses: 'collapses',
 
   takes: 'open-takes',
   takeText: 'take-text:',
@@ -66,11 +71,17 @@ export const KEYS = {
 
   receipt: 'receipt:',
   celeryChunk: 'celery-chunk:',
-  requestStarts: 'rate-requests',
-  batchStarts: 'rate-batches',
+  meter: 'meter',
+  keyMeter: 'meter:',
+  keyLimits: 'key-limits',
+  /** The one key of a shared limit, beside its `meta`. */
+  limit: 'limit',
   expiries: 'expiries',
   history: 'history:',
   schedules: 'schedules',
+  savedSchedules: 'saved-schedules',
+  savedCalls: 'saved-calls',
+  savedLooks: 'saved-looks',
   /** The claim on an own id in format 1. These cannot be listed, so they are read until they have expired. */
   oldClaim: 'id:',
 
@@ -88,6 +99,7 @@ export const META = {
   task: {
     maxWaiting: 'the limit in the stored rule, for callers that know the task only by name',
     ruleRank: 'the priority in the stored rule, for those callers too',
+    quietMs: 'the quiet period in the stored rule',
     lastSerial: 'the last serial that was given out',
     seenAt: 'the time of the last change',
     clockOffset: "how far the task's clock is ahead of Redis's, which has stepped back by that much",
@@ -110,6 +122,8 @@ export const META = {
     othersStreamed: 'requests in the streams of all other lanes',
     aside: 'ready requests in lanes that are set aside',
     flushedUpTo: "what was ready in the task's own buffer by this time is due, since a campaign was sealed",
+    arrivedAt: "when the last request became ready in the task's own buffer",
+    latestDueAt: 'no delayed request is due later',
     due: 'parked requests of the main lane that are counted as ready',
     dueBytes: 'their size',
     nextDueAt: 'with the next field, where the requests that are not yet counted begin',
@@ -121,7 +135,23 @@ export const META = {
     lastTurn: 'the last turn that was given out',
     turn: 'that of the main lane',
   },
-  keyed: { keyed: 'requests in the buffers of keys', flushedKeys: 'members of buffer-flushes' },
+  keyed: {
+    keyed: 'requests in the buffers of keys',
+    flushedKeys: 'members of buffer-flushes',
+    firstRestEnd: 'the lowest score in buffer-rests',
+    restedUnder: 'the `keyLimit` under which those keys were found to be at their limit',
+    reviewedAt: 'when all resting keys were last to be looked at again',
+    isReviewing: 'some of those are left, in rests-to-review',
+  },
+  marks: { marksUpTo: 'key-marks is about no request that is ready later' },
+  purge: { purgedUpTo: 'no purge is about a higher serial' },
+  take: {
+    sharedUntil: 'a shared limit has no room before this',
+    sharedRank: 'for a batch of this rank, or a less urgent one',
+    sharedBy: 'the name of that limit',
+    isSharedThrottled: 'it is resting, not full',
+    sharedAskedAt: 'when it said so',
+  },
   campaigns: {
     campaignCount: 'fields of campaigns',
     stopping: 'members of campaign-stops',
@@ -145,8 +175,9 @@ export const META = {
     busyUntil: 'no batch can start before this, for a rate limit or an exclusive batch',
   },
   limit: {
-    reservedUntil: 'the next start is kept for a batch that is already taken',
-    startsKept: 'the largest count of any limit that a worker has had',
+    restUntil: 'the task was throttled',
+    keysRestUntil: 'no key is throttled after this',
+    keyLimitCount: 'fields of key-limits',
   },
   lease: { beatAt: 'the last heartbeat of any worker', awakeAt: 'the first heartbeat after a silence' },
   rollback: {
@@ -191,6 +222,9 @@ export const MAIN_LANE = MAIN_BUFFER + PLAIN_TAG;
 /** Parts the scores of a sorted set, such as one band for each priority. No time, count or size reaches it. */
 export const BAND = 1e14;
 
+/** The band of the keys that are resting, which comes after that of every priority. */
+export const RESTING = 4;
+
 /** The default of `abandonAfter`. */
 export const ABANDON_MS = 86_400_000;
 
@@ -220,6 +254,7 @@ export const MEMORY_PER_REQUEST = 400;
 export const MEMORY_PER_BYTE = 4;
 
 export {
+  COLLAPSES,
   FOREIGN_ID,
   IGNORES_RESULT,
   IN_CAMPAIGN,

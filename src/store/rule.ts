@@ -1,10 +1,12 @@
-import type { Definition, Limit } from '../batch/definition.js';
+import type { Definition } from '../batch/definition.js';
+import type { Rates } from '../batch/rates.js';
 import { UNLIMITED } from './format.js';
 
 /** What scripts need to know of a task. Workers store it, since a caller may know only the task's name. */
 export interface Rule {
   flushEvery: number;
   flushIntervalMs: number;
+  flushQuietMs?: number;
   flushBytes: number;
   keyed: boolean;
   exclusive: boolean;
@@ -12,27 +14,33 @@ export interface Rule {
   ignoreResult: boolean;
   maxWaiting?: number;
   rank?: number;
-  requestLimit?: Limit;
-  batchLimit?: Limit;
+  rates?: Rates;
+  keyRates?: Rates;
+  /** The same as text, which Lua can compare. */
+  keyLimit?: string;
+  /** Their names. */
+  sharedLimits?: string[];
 }
 
 /** A task's rule. */
 export function ruleOf(task: Definition): Rule {
-  const { flushEvery, flushIntervalMs, flushBytes, exclusive, acksLate, ignoreResult, maxWaiting, rank } = task;
-  const { requests: requestLimit, batches: batchLimit } = task.rateLimit ?? {};
-  const keyed = task.groupBy !== undefined;
+  const { flushEvery, flushIntervalMs, flushQuietMs, flushBytes, exclusive, acksLate, ignoreResult } = task;
+  const { maxWaiting, rank, rates, keyRates, sharedLimits } = task;
   return {
     flushEvery,
     flushIntervalMs,
+    flushQuietMs,
     flushBytes,
-    keyed,
+    keyed: task.groupBy !== undefined,
     exclusive,
     acksLate,
     ignoreResult,
     maxWaiting,
     rank,
-    requestLimit,
-    batchLimit,
+    rates,
+    keyRates,
+    keyLimit: JSON.stringify(keyRates),
+    sharedLimits: sharedLimits.length > 0 ? sharedLimits.map(({ name }) => name) : undefined,
   };
 }
 

@@ -1,3 +1,4 @@
+import { COLLAPSES } from '../batch/envelope.js';
 import type { Values } from './contract.js';
 import type { RUN } from './scripts.js';
 
@@ -44,6 +45,6 @@ export function toRuns(requests: readonly Outgoing[]): Run[] {
 
 function continues(first: Outgoing, next: Outgoing, distance: number): boolean {
   if (next.flags !== first.flags || next.delayMs !== first.delayMs || next.dueAtMs !== first.dueAtMs) return false;
-  if (next.rank !== first.rank) return false;
+  if (next.rank !== first.rank || (first.flags !== '' && first.flags.includes(COLLAPSES))) return false;
   return next.block === first.block && (first.slot === undefined || next.slot === first.slot + distance);
 }

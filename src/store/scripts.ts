@@ -1,7 +1,7 @@
 // Every script on a task's keys, with its arguments and its reply. Each `entry` is a function in ./lua, which says what
 // the script does. Times are on the task's clock, unless a comment says that they are on Redis's.
 import type { CampaignAction, CampaignSpec, Refusal } from './campaigns.js';
-import { flag, json, list, number, oneOf, optional, record, rows, script, text } from './contract.js';
+import { flag, json, list, number, oneOf, optional, record, rows, script, text, type Values } from './contract.js';
 import type { SentSettlement, StoredError } from './settlement.js';
 
 /** Names one call, so that a copy of it changes nothing. A caller has one in flight, and numbers them upwards. */
@@ -26,6 +26,9 @@ export const TAKE = {
   acksLate: flag,
   ignoreResult: flag,
   reportsVersion: number,
+  /** The task's rates, or its key's, apply. They have counted it at `spentAtMs`, which only the first reply has. */
+  isLimited: flag,
+  spentAtMs: optional(number),
   pieces: list(),
 };
 
@@ -37,6 +40,8 @@ const SENDING = {
   maxWaiting: optional(number),
   /** How long ago a copy of these requests was sent, whose fate is unknown. */
   sentAgoMs: optional(number),
+  /** For the result of a request that one of these replaces, unless a worker has said. */
+  resultMs: optional(number),
 };
 
 const SENT = {
@@ -103,6 +108,15 @@ export const callBack = script('call-back', {
   reply: {},
 });
 
+/** What a tick does. */
+const TICK = {
+  /** The request to add. Without one, a tick flushes. */
+  line: optional(text),
+  rank: optional(number),
+  /** It is dropped while the request of the last tick has not ended. */
+  skips: flag,
+};
+
 export const tick = script('tick', {
   entry: 'schedule.tick',
   addsWork: true,
@@ -115,8 +129,7 @@ export const tick = script('tick', {
     /** Fires, or rewinds, only if `firedUpToMs` is still this. */
     ifUpToMs: optional(number),
     rewinds: flag,
-    /** The request to add. Without one, a tick flushes. */
-    line: optional(text),
+    ...TICK,
   },
   /** On Redis's clock. */
   reply: { nowMs: number, firedUpToMs: number, isNew: flag },
@@ -129,6 +142,64 @@ export const schedules = script('schedules', {
   /** Each is JSON. */
   reply: { schedules: list() },
 });
+
+export const saveSchedule = script('schedule-save', {
+  entry: 'saved.save',
+  addsWork: true,
+  /** The name of the task is published on `channel`. */
+  args: { name: text, spec: text, timetable: text, call: text, task: text, channel: text },
+  reply: {},
+});
+
+export const removeSchedule = script('schedule-remove', {
+  entry: 'saved.remove',
+  args: { name: text },
+  reply: { wasSaved: flag },
+});
+
+export const dueSchedules = script('schedules-due', {
+  entry: 'saved.due',
+  args: {},
+  /** On Redis's clock. Each schedule is its entry and then its call. With no wait, the task has no saved schedule. */
+  reply: { nowMs: number, waitMs: optional(number), schedules: list() },
+});
+
+export const advanceSchedules = script('schedules-advance', {
+  entry: 'saved.advance',
+  addsWork: true,
+  args: {
+    /** Each applies only if its schedule still has this `version`, and has fired up to `ifUpToMs`. */
+    ticks: rows({
+      name: text,
+      version: text,
+      ifUpToMs: number,
+      fires: flag,
+      firedUpToMs: number,
+      nextAtMs: number,
+      ...TICK,
+    }),
+  },
+  reply: { isHeld: flag },
+});
+
+export const savedSchedules = script('schedules-saved', {
+  entry: 'saved.list',
+  args: { cursor: text },
+  /** A name and then its entry. */
+  reply: { cursor: text, schedules: list() },
+});
+
+const WANTS = { count: number, urgent: number, rank: number, hasMore: flag };
+
+/** What the next batch needs of a task's shared limits. */
+export type Wants = Values<typeof WANTS>;
+
+/** What those limits allow. With a count of 0, it says which of them refused a batch of this rank, and for how long. */
+export interface Grant extends Omit<Wants, 'hasMore'> {
+  waitMs?: number;
+  refusedBy?: string;
+  isThrottled?: boolean;
+}
 
 export const take = script('take', {
   entry: 'take.next',
@@ -143,6 +214,7 @@ export const take = script('take', {
     /** The worker will hear a wake while it runs these batches. */
     isAlert: flag,
     seenSerial: number,
+    grant: optional(json<Grant>()),
   },
   reply: {
     /** The number was used before, or the worker is unknown. Nothing was done. */
@@ -153,6 +225,7 @@ export const take = script('take', {
     /** What must come before a take can succeed. */
     needs: optional(oneOf<'report' | 'migration' | 'recovery'>()),
     neededMemory: optional(number),
+    wants: optional(record(WANTS)),
     progress: optional(record(PROGRESS)),
   },
 });
@@ -240,21 +313,39 @@ export const reports = script('reports', {
   reply: { reports: list() },
 });
 
+/** The rates that apply to a batch: those of a worker's rule, and of the key with this buffer. */
+const RATES = { rule: text, buffer: optional(text) };
+
 export const pace = script('pace', {
   entry: 'limit.pace',
-  args: { rule: text, count: number, replaces: optional(text) },
-  reply: { waitMs: number },
+  args: { ...RATES, count: number, replacesAtMs: optional(number) },
+  /** With no wait, the call can never start whole. */
+  reply: { waitMs: optional(number) },
 });
 
 export const refund = script('refund', {
   entry: 'limit.refund',
-  args: { start: text, count: number, isWhole: flag },
+  args: { ...RATES, startAtMs: number, spent: number, kept: number },
+  reply: {},
+});
+
+export const throttle = script('throttle', {
+  entry: 'limit.throttle',
+  args: { restMs: number, buffer: optional(text) },
+  reply: {},
+});
+
+export const setKeyLimit = script('set-key-limit', {
+  entry: 'limit.setForKey',
+  /** The rates are JSON. */
+  args: { buffer: text, rates: optional(text) },
   reply: {},
 });
 
 export const steer = script('steer', {
   entry: 'steer.set',
-  args: { action: oneOf<'flush' | 'pause' | 'resume'>() },
+  /** A flush may be of one key's `buffer`. */
+  args: { action: oneOf<'flush' | 'pause' | 'resume' | 'ask'>(), buffer: optional(text) },
   reply: {},
 });
 
@@ -269,9 +360,15 @@ export const forget = script('forget', { entry: 'steer.forget', args: { id: text
 export const purge = script('purge', {
   entry: 'purge.task',
   /** `rule` is the caller's, if it has the task's definition. */
-  args: { ...CALL, resultMs: number, rule: optional(json<{ ignoreResult: boolean }>()), cursor: optional(text) },
+  args: {
+    ...CALL,
+    resultMs: number,
+    rule: optional(json<{ ignoreResult: boolean }>()),
+    buffer: optional(text),
+    cursor: optional(text),
+  },
   /** There is no cursor after the last step. */
-  reply: { count: number, cursor: optional(text), hasCallback: flag },
+  reply: { count: number, cursor: optional(text), waitMs: optional(number), hasCallback: flag },
 });
 
 /** Selects dead letters. */
@@ -322,7 +419,11 @@ export const inspect = script('inspect', {
     /** How many keys have requests in their buffer. */
     keys: number,
     paused: flag,
-    rateLimited: flag,
+    /** Ready, in campaigns that are paused. */
+    pausedWaiting: number,
+    rest: optional(record({ reason: oneOf<'throttle' | 'rateLimit'>(), untilMs: number, limit: optional(text) })),
+    restingKeyCount: number,
+    restingKeys: list<[buffer: string, untilMs: number, reason: 'throttle' | 'keyLimit']>(),
     oldestReadyAtMs: optional(number),
     flushAtMs: optional(number),
     rule: text,

@@ -169,7 +169,7 @@ class SettleCall {
       const outcome = outcomes[position] as Outcome;
       if (!isInSteps && outcome.kind === 'success' && typeof outcome.encoded !== 'object') {
         successes.add(envelope, outcome.encoded ?? '', keepsResult(take, envelope));
-      } else if (!isInSteps && outcome.kind === 'release') {
+      } else if (!isInSteps && outcome.kind === 'release' && (take.isPartition || !envelope.collapses)) {
         const [buffer, { tag }] = [bufferAfter(envelope, outcome), envelope.origin];
         // Requests come one key after another, so most are for the lane of the one before.
         if (lane?.buffer !== buffer || lane.tag !== tag) {

@@ -1,4 +1,5 @@
 import { Envelope, type Origin, readySince } from '../batch/envelope.js';
+import { bufferOfKey } from '../batch/outcome.js';
 import type { Trigger } from '../batch/request.js';
 import type { Flushed } from '../batch/run.js';
 import type { Values } from './contract.js';
@@ -29,7 +30,7 @@ export function ownerOf(id: string): string {
 
 /** The name of a key's buffer, or with no key, of the task's own. */
 export function bufferOf(key: string | undefined): string {
-  return key === undefined ? MAIN_BUFFER : JSON.stringify(key);
+  return key === undefined ? MAIN_BUFFER : bufferOfKey(key);
 }
 
 /** Reads a take. */

@@ -24,7 +24,7 @@ export interface StoreSettings {
 /** The scripts that each socket has sent whole. */
 const sentOn = new WeakMap<object, Set<Script>>();
 
-/** One task's keys in Redis. They share a hash tag, so a script may use them all on a Cluster. */
+/** The keys of one task in Redis, or of one shared limit. They share a hash tag, so a script may use them all on a Cluster. */
 export class TaskStore {
   /** The start of each of the task's keys and channels. */
   readonly base: string;
@@ -33,12 +33,14 @@ export class TaskStore {
   #knownSocket: unknown;
   #migrating: Promise<void> | undefined;
 
+  /** @param kind Keeps the keys of what is not a task apart from those of a task with the same name. */
   constructor(
     readonly connection: Connection,
     readonly settings: StoreSettings,
     readonly name: string,
+    kind = '',
   ) {
-    this.base = `${settings.prefix}:{${encodeURIComponent(name)}}:`;
+    this.base = `${settings.prefix}:${kind}{${encodeURIComponent(name)}}:`;
     this.#keys = [this.base + KEYS.meta, this.base + KEYS.absent];
   }
 

@@ -12,6 +12,7 @@ import type { StuckBatch } from '../store/snapshot.js';
 import { bufferOf, parseTake, takeId } from '../store/take.js';
 import type { TaskStore } from '../store/task-store.js';
 import type { Events } from './events.js';
+import { Limits, type Reservation } from './limits.js';
 import type { LoopWatch } from './loop-watch.js';
 import { OpenTake } from './open-take.js';
 import { RunLog, readReports } from './rollback.js';
@@ -47,6 +48,7 @@ export interface Taken {
   dueInMs: number | undefined;
   /** The next batch needs more memory than was offered. */
   neededMemory?: number;
+  wants?: scripts.Wants;
 }
 
 type TakeReply = Values<typeof scripts.take.reply>;
@@ -61,6 +63,7 @@ const PATIENTLY = { deadline: FOREVER };
 export class Membership {
   readonly store: TaskStore;
   readonly rule: string;
+  readonly limits: Limits;
   readonly settler = new Settler(this);
   readonly ran = new RunLog();
   /** The last serial that Redis was seen to have. The lease thread reads it too. */
@@ -79,6 +82,8 @@ export class Membership {
   /** The numbers of takes that ended in a refusal, and so may have got something. They are asked about first. */
   readonly #unanswered: number[] = [];
   #ownPartition: string | undefined;
+  /** What the last take said that the next batch needs of the shared limits, and when, on the `performance` clock. */
+  #next: { wants: scripts.Wants; atMs: number } | undefined;
   #recovering: Promise<void> | undefined;
   #reporting: Promise<void> | undefined;
   #tending: Promise<void> = Promise.resolve();
@@ -90,16 +95,38 @@ export class Membership {
   ) {
     this.store = worker.broker.store(task.name);
     this.rule = encodeRule(ruleOf(task));
+    this.limits = new Limits(task, worker.broker, this.store, this.rule);
   }
 
   /** Makes the worker known to Redis. It fails if the task's format is newer, having changed nothing. */
   async join(): Promise<void> {
     await this.store.run(scripts.reclaim, this.#asking(0));
     await this.worker.broker.listTask(this.task.name);
+    await this.limits.define();
   }
 
   /** Asks for what is due. It gives a take only if that is certainly this worker's to run. */
-  async take(offer: Offer): Promise<Taken> {
+  take(offer: Offer): Promise<Taken> {
+    return this.task.sharedLimits.length > 0 && offer.slots > 0 ? this.#reserveAndTake(offer) : this.#take(offer);
+  }
+
+  /** A take that has no reservation only says what its batch needs, unless the take before has said so already. */
+  async #reserveAndTake(offer: Offer): Promise<Taken> {
+    let wants = this.#next && this.#isFresh(this.#next.atMs) ? this.#next.wants : undefined;
+    this.#next = undefined;
+    if (!wants) {
+      const asked = await this.#take(offer);
+      if (!asked.wants) return asked;
+      wants = asked.wants;
+    }
+    const reservation = await this.limits.reserve(wants);
+    const taken = await this.#take(offer, reservation);
+    if (!taken.take?.isLimited) this.limits.settle(reservation, undefined, 0, []);
+    if (taken.wants) this.#next = { wants: taken.wants, atMs: performance.now() };
+    return taken;
+  }
+
+  async #take(offer: Offer, reservation?: Reservation): Promise<Taken> {
     const unanswered = this.#unanswered.shift();
     const number = unanswered ?? ++this.#lastNumber;
     const id = takeId(this.worker.id, number);
@@ -108,11 +135,11 @@ export class Membership {
     let reply: TakeReply | undefined;
     let take: OpenTake | undefined;
     try {
-      reply = unanswered ? undefined : await this.#send(number, offer, seenSerial);
+      reply = unanswered ? undefined : await this.#send(number, offer, seenSerial, reservation?.grant);
       const found = reply ? { take: reply.take, isLost: false } : await this.#reclaim(number);
       // The slots that an earlier take was sized for have been given back.
       if (found.take && (found.isLost || unanswered)) await new OpenTake(this, parseTake(found.take)).handBack();
-      else if (found.take) take = this.#accept(found.take);
+      else if (found.take) take = this.#accept(found.take, reservation);
       if (reply?.progress) this.noteProgress(reply.progress, true);
       if (take && take.take.reportsVersion !== this.#reportsVersion) await this.#readReports(take.take.reportsVersion);
     } catch (error) {
@@ -125,7 +152,7 @@ export class Membership {
     if (reply.needs === 'report') await this.report(seenSerial);
     if (reply.needs === 'migration') await this.store.migrate();
     if (reply.needs === 'recovery') void this.recover();
-    return { take, dueInMs: reply.dueInMs, neededMemory: reply.neededMemory };
+    return { take, dueInMs: reply.dueInMs, neededMemory: reply.neededMemory, wants: reply.wants };
   }
 
   /** For a take that got nothing, or whose last outcome is in Redis. */
@@ -211,9 +238,14 @@ export class Membership {
   }
 
   /** A take is never sent twice. It gives nothing if the reply is lost, or read too late to be trusted. */
-  async #send(number: number, { slots, memory, isAlert }: Offer, seenSerial: number): Promise<TakeReply | undefined> {
+  async #send(
+    number: number,
+    { slots, memory, isAlert }: Offer,
+    seenSerial: number,
+    grant?: scripts.Grant,
+  ): Promise<TakeReply | undefined> {
     const { id: worker, leaseMs } = this.worker;
-    const args = { worker, number, leaseMs, rule: this.rule, slots, memory, isAlert, seenSerial };
+    const args = { worker, number, leaseMs, rule: this.rule, slots, memory, isAlert, seenSerial, grant };
     const askedAtMs = performance.now();
     try {
       const reply = await this.store.run(scripts.take, args, { once: true, replicated: true, deadline: FOREVER });
@@ -235,12 +267,19 @@ export class Membership {
     return found.take && !found.isLost && !this.#isFresh(askedAtMs) ? ask() : found;
   }
 
-  #accept(reply: Values<typeof scripts.TAKE>): OpenTake {
+  #accept(reply: Values<typeof scripts.TAKE>, reservation: Reservation | undefined): OpenTake {
     const take = parseTake(reply);
     this.#see(take.serial);
     if (take.isPartition) this.#ownPartition = take.id;
     else if (!take.acksLate) for (const { envelopes } of take.batches) this.ran.add(envelopes);
-    return new OpenTake(this, take);
+    const open = new OpenTake(this, take);
+    if (take.isLimited || (reservation && !take.isPartition)) {
+      open.spending = {
+        shared: reservation?.shared ?? new Map(),
+        ownAtMs: take.isLimited ? take.spentAtMs : undefined,
+      };
+    }
+    return open;
   }
 
   #see(serial: number): void {

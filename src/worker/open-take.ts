@@ -1,14 +1,12 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { type Envelope, IN_CAMPAIGN } from '../batch/envelope.js';
 import { EncodeError, WorkerLostError } from '../batch/errors.js';
 import { groupByKey } from '../batch/group.js';
 import type { Logger } from '../batch/logger.js';
-import { expired, failure, isSuspect, lost, type Outcome, RELEASED } from '../batch/outcome.js';
+import { expired, failure, isSuspect, lost, moved, type Outcome, RELEASED } from '../batch/outcome.js';
 import { BatchRun, type Flushed, type RunHost } from '../batch/run.js';
-import { FOREVER } from '../broker/deadlines.js';
-import { pace, refund } from '../store/scripts.js';
 import { NUMBER_GAP } from '../store/settlement.js';
-import { bufferOf, ownerOf, type Take } from '../store/take.js';
+import { ownerOf, type Take } from '../store/take.js';
+import type { Spending } from './limits.js';
 import type { Membership } from './membership.js';
 import { describeBatch, runBatch } from './run-batch.js';
 import { CALL_COST, type QueuedSettlement } from './settler.js';
@@ -19,6 +17,8 @@ export class OpenTake implements RunHost {
   readonly logger: Logger;
   /** Called once all its outcomes are stored. */
   onClosed: (() => void) | undefined;
+  /** What its one batch has spent, if any limit counts it. */
+  spending: Spending | undefined;
   #settlement: QueuedSettlement | undefined;
   #alone: number | undefined;
   #isLost = false;
@@ -37,11 +37,11 @@ export class OpenTake implements RunHost {
    * @param takenAtMs When Redis counted them against the rate limit, on the `performance` clock.
    */
   run(slots: Slot[], takenAtMs: number): void {
-    const { task } = this.membership;
+    const { task, limits } = this.membership;
     const runs: BatchRun[] = [];
     for (const { id, key, trigger, envelopes: taken } of this.take.batches) {
       const envelopes = this.#screen(taken);
-      if (task.rateLimit && envelopes.length < taken.length) this.#refund(taken.length, envelopes.length);
+      if (this.spending) limits.settle(this.spending, key, taken.length, envelopes);
       if (envelopes.length > 0)
         runs.push(new BatchRun(task, { id, key: task.groupBy && key, trigger, envelopes }, this));
     }
@@ -63,7 +63,7 @@ export class OpenTake implements RunHost {
     const moveOn = async (some: readonly Envelope[]): Promise<void> => {
       // One key after another, so that each settlement touches few lanes.
       for (const [key, ofKey] of await groupByKey(this.membership.task, some, this.report, this.logger)) {
-        const outcome: Outcome = { kind: 'release', buffer: bufferOf(key) };
+        const outcome = moved(key);
         for (const envelope of ofKey) this.report(envelope, outcome);
       }
     };
@@ -141,15 +141,22 @@ export class OpenTake implements RunHost {
     if (error) throw error;
   }
 
+  get isLimited(): boolean {
+    return this.spending !== undefined;
+  }
+
   /** @param isLate The call was counted with the take, and starts too long after it. */
-  async pace(count: number, signal: AbortSignal, isLate = false): Promise<void> {
-    const { store, rule } = this.membership;
-    for (;;) {
-      const args = { rule, count, replaces: isLate ? this.#start : undefined };
-      const { waitMs } = await store.run(pace, args, { deadline: FOREVER });
-      if (waitMs === 0) return;
-      await sleep(waitMs, undefined, { signal });
-    }
+  pace(envelopes: readonly Envelope[], signal: AbortSignal, isLate = false): Promise<void> {
+    return this.membership.limits.pace(
+      this.take.batches[0]?.key,
+      envelopes,
+      signal,
+      isLate ? this.spending : undefined,
+    );
+  }
+
+  throttle(restMs: number, key: string | undefined): Promise<void> {
+    return this.membership.limits.throttle(restMs, key);
   }
 
   isolate(suspect: Envelope, work: () => Promise<void>, flushed?: Flushed): Promise<void> {
@@ -163,11 +170,6 @@ export class OpenTake implements RunHost {
       if (flushed) worker.events.emit('batchIsolate', describeBatch(this, flushed, {}));
       return work();
     });
-  }
-
-  /** Its name in the log of the rate limit. */
-  get #start(): string {
-    return `${this.take.nowMs}:${this.take.id}`;
   }
 
   readonly #onLost = (): void => {
@@ -203,12 +205,6 @@ export class OpenTake implements RunHost {
       if (outcome) this.report(envelope, outcome);
       return !outcome;
     });
-  }
-
-  // It is sent once, since a copy would give back too much. One that is lost costs only part of a window.
-  #refund(taken: number, kept: number): void {
-    const args = { start: this.#start, count: taken - kept, isWhole: kept === 0 };
-    this.membership.store.run(refund, args, { once: true }).catch(() => {});
   }
 
   #releaseAll(envelopes: readonly Envelope[]): Promise<unknown> {

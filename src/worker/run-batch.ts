@@ -38,8 +38,8 @@ export async function runBatch(
     for (const envelope of flushed.envelopes) if (keepsResult(task, envelope)) take.open().started.push(envelope.id);
     await take.write();
   }
-  if (task.rateLimit && performance.now() - takenAtMs > RATE_MARGIN_MS) {
-    await run.pace((signal) => take.pace(flushed.envelopes.length, signal, true));
+  if (take.isLimited && performance.now() - takenAtMs > RATE_MARGIN_MS) {
+    await run.pace((signal) => take.pace(flushed.envelopes, signal, true));
   }
   if (events.isHeard('batchStart')) events.emit('batchStart', describeBatch(take, flushed, {}));
   const startedAtMs = performance.now();

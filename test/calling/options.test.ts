@@ -14,7 +14,7 @@ test.each([
   [{ flushInterval: Number.NaN }, 'flushInterval must be'],
   [{ flushBytes: 65 * 2 ** 20 }, '64 MiB'],
   [{ rateLimit: '10/s' }, 'like { requests: "100/s" }'],
-  [{ rateLimit: { requests: '10/d' } }, 'a whole count and a unit'],
+  [{ rateLimit: { requests: '10/w' } }, 'a whole count and a unit'],
   [{ rateLimit: { request: '10/s' } }, 'Did you mean "requests"?'],
   [{ flushEvery: 50, rateLimit: { requests: '20/s' } }, 'flushEvery (50) is above rateLimit.requests (20)'],
   [{ maxWaiting: 5 }, 'flushEvery (10) is above maxWaiting (5)'],

@@ -37,7 +37,7 @@ test('history gives outcomes per second, batch sizes and triggers', async () => 
   const url = await startDashboard(redis);
   const history = () => read(url, 'history?task=task&minutes=5');
 
-  expect((await history()).triggers).toEqual({ count: 2, interval: 0, bytes: 0, manual: 1 });
+  expect((await history()).triggers).toEqual({ count: 2, interval: 0, bytes: 0, quiet: 0, manual: 1 });
   // A point is charted once its ten seconds are over.
   await expect
     .poll(async () => (await history()).succeeded.reduce((sum, rate) => sum + rate * 10, 0), { interval: 250 })

@@ -81,7 +81,8 @@ class Audit {
     );
   }
 
-  map = (name) => pairs(this.keys.get(name));
+  #maps = new Map();
+  map = (name) => this.#maps.get(name) ?? this.#maps.set(name, pairs(this.keys.get(name))).get(name);
   number = (field, otherwise = 0) => Number(this.meta.get(field) ?? otherwise);
   family = (start) => [...this.keys.keys()].filter((name) => name.startsWith(start));
   members = (start) => this.family(start).map((name) => name.slice(start.length));
@@ -226,7 +227,9 @@ class Audit {
       sum(keys, ([, all]) => all.length),
     );
     const rankOf = (all) => all.reduce((top, { tag }) => Math.min(top, Number(tag[0])), 3);
-    const records = new Map([...this.map(KEYS.buffers)].map(([name, json]) => [name, JSON.parse(json).map(Number)]));
+    const records = new Map(
+      [...this.map(KEYS.buffers)].map(([name, json]) => [name, JSON.parse(json).flat().map(Number)]),
+    );
     const realRecords = keys.map(([name, all]) => {
       const [plain, others] = split(all);
       return [name, [plain.length, sum(plain, sizeOf), ageOf(all), rankOf(all), others.length, sum(others, sizeOf)]];
@@ -234,11 +237,14 @@ class Audit {
     const whole = ([name, record]) => [name, record.length === 3 ? [...record, 2, 0, 0] : record.slice(0, 6)];
     this.index(KEYS.buffers, new Map([...records].map(whole)), new Map(realRecords));
 
+    const restsUntil = (name) => records.get(name)?.[9] ?? 0;
     const scored = (key, some, measure) =>
       this.index(
         key,
         this.map(key),
-        new Map(some.map(([name, all]) => [name, (rankOf(all) - 2) * BAND + measure(all, name)])),
+        new Map(
+          some.map(([name, all]) => [name, ((restsUntil(name) ? 4 : rankOf(all)) - 2) * BAND + measure(all, name)]),
+        ),
       );
     const long = keys.filter(([, all]) => all.length > 1);
     const flushedUpTo = (_, name) => records.get(name)?.[7] ?? 0;
@@ -248,6 +254,21 @@ class Audit {
     scored(KEYS.bufferAges, keys, ageOf);
     scored(KEYS.bufferFlushes, flushed, flushedUpTo);
     this.counter('flushedKeys', flushed.length);
+    const arrivedAt = (_, name) => records.get(name)?.[8] ?? 0;
+    scored(
+      KEYS.bufferArrivals,
+      keys.filter(([name, all]) => arrivedAt(all, name) > 0),
+      arrivedAt,
+    );
+    // One that is to be looked at again is in another set.
+    const isListed = (name) => this.map(KEYS.bufferRests).has(name) || !this.map(KEYS.restsToReview).has(name);
+    const rests = keys.filter(([name]) => restsUntil(name) && isListed(name)).map(([name]) => [name, restsUntil(name)]);
+    this.index(KEYS.bufferRests, this.map(KEYS.bufferRests), new Map(rests));
+    this.counter(
+      'firstRestEnd',
+      rests.reduce((first, [, at]) => Math.min(first || at, at), 0),
+    );
+    this.counter('keyLimitCount', this.map(KEYS.keyLimits).size);
     this.check(keys.length > 0 || this.family(KEYS.round).length === 0, 'a round is left, with no key');
   }
 
@@ -337,7 +358,7 @@ class Audit {
   }
 
   ids(requests) {
-    const indexed = this.map(KEYS.places);
+    const indexed = new Map(this.map(KEYS.places));
     for (const [name, text] of this.map(KEYS.blocks)) {
       const [count, base, log] = text.split(' ');
       const serials = new Map();
@@ -361,6 +382,29 @@ class Audit {
 
     const swept = new Set([...this.map(KEYS.claimEnds).keys()].flatMap((run) => run.split('\n').slice(1)));
     for (const id of this.map(KEYS.claims).keys()) this.check(swept.has(id), `the claim on ${id} would never go`);
+  }
+
+  /** Each collapse key names its latest request or that one's letter, and no earlier request of it is waiting. */
+  collapses(waiting, taken) {
+    const keyOf = (line) => /^[^\t]*\t[^\t]*=([0-9A-F]+)/.exec(line)?.[1];
+    const idOf = (line) => line.split('\t', 1)[0];
+    const latest = this.map(KEYS.collapses);
+    const letters = (this.keys.get(KEYS.letters) ?? []).map(([id, fields]) => [
+      `\t${Number.parseInt(id, 10)}`,
+      pairs(fields).get('line'),
+    ]);
+    const named = new Map([...[...waiting, ...taken].map(({ line }) => [idOf(line), line]), ...letters]);
+    for (const [key, name] of latest)
+      this.check(keyOf(named.get(name) ?? '') === key, `collapse key ${key} names ${name}`);
+    for (const { line } of waiting.filter(({ line }) => keyOf(line))) {
+      this.check(latest.get(keyOf(line)) === idOf(line), `${idOf(line)} waits, though it was replaced`);
+    }
+  }
+
+  schedules() {
+    const names = [...this.map(KEYS.savedSchedules).keys()];
+    for (const key of [KEYS.savedCalls, KEYS.savedLooks]) this.index(key, [...this.map(key).keys()], names);
+    this.check(!this.keys.has(KEYS.marks) || this.number('marksUpTo') > 0, 'the marks of keys would never go');
   }
 
   letters() {
@@ -425,7 +469,7 @@ class Audit {
     for (const name of this.expiring.filter((name) => !isOld(name)))
       this.check(MAY_EXPIRE.some(isNamed(name)), `eviction could take ${name}`);
     const expiries = this.map(KEYS.expiries);
-    for (const name of [KEYS.receipt, KEYS.requestStarts, KEYS.batchStarts].flatMap(this.family)) {
+    for (const name of [KEYS.receipt, KEYS.meter].flatMap(this.family)) {
       this.check(expiries.has(name) || isOld(name), `${name} would never go`);
     }
   }
@@ -438,7 +482,10 @@ class Audit {
 export async function auditTask(client: Redis, base: string): Promise<string[]> {
   const audit = new Audit(await client.eval(READ_TASK, 1, base + KEYS.meta, base));
   if (audit.number('format') !== VERSION || audit.number('migration') !== 0) return [];
-  const requests = [...audit.waiting(), ...audit.takes()];
+  const [waiting, taken] = [audit.waiting(), audit.takes()];
+  const requests = [...waiting, ...taken];
+  audit.collapses(waiting, taken);
+  audit.schedules();
   audit.ids(requests);
   audit.campaignCounts(requests);
   audit.letters();

@@ -8,7 +8,7 @@ import { badge, button, meter, stat } from './parts.js';
 import { refresh } from './refresh.js';
 import { type Chosen, changed, mayAct, state } from './state.js';
 
-const TRIGGERS = ['count', 'interval', 'bytes', 'manual'] as const;
+const TRIGGERS = ['count', 'interval', 'bytes', 'quiet', 'manual'] as const;
 const RANGES = [5, 15, 60];
 
 /** The chosen task: its buffer, its last hour and its controls. */

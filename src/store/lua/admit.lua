@@ -1,6 +1,9 @@
 -- The only way in. Callers, schedules, replays and Celery all add requests here, a run at a time. It owns the check of
--- own ids, `maxWaiting`, the choice of a lane, the first entry of each id in the index, campaigns' totals and the wake.
+-- own ids, collapse keys, `maxWaiting`, the choice of a lane, the first entry of each id in the index, campaigns'
+-- totals and the wake.
 local campaigns = require('campaigns')
+local collapse = require('collapse')
+local finish = require('finish')
 local format = require('format')
 local ids = require('ids')
 local lanes = require('lanes')
@@ -8,6 +11,7 @@ local letters = require('letters')
 local line = require('line')
 local outcomes = require('outcomes')
 local parked = require('parked')
+local purge = require('purge')
 local receipts = require('receipts')
 local rollback = require('rollback')
 local select = require('select')
@@ -89,8 +93,51 @@ local function screen(run, room, isOwn, campaign)
   return table.concat(newLines, '\n'), newIds, #list, duplicates
 end
 
--- Adds a run of requests, as far as `room` goes. Gives how many it dealt with, how many it added, and the positions of
--- the duplicates, from 1.
+-- Whether the latest request of a collapse key is yet to run, so that replacing it adds nothing to the backlog.
+local function isReplaceable(collapseKey)
+  local id = collapse.latest(collapseKey)
+  return id and purge.isWaiting(id, ids.find(id))
+end
+
+-- Makes an id the latest of its collapse key. It ends the request that was, and gives it, unless that is running.
+local function supersede(collapseKey, id, resultMs)
+  local latest, letterSerial = collapse.latest(collapseKey)
+  collapse.set(collapseKey, id)
+  if letterSerial then letters.supersedeAt(letterSerial) end
+  local old = latest and latest ~= id and purge.withdraw(latest, ids.find(latest))
+  if not old then return nil end
+  finish.request(old, finish.superseded(old), meta.resultMs > 0 and meta.resultMs or resultMs)
+  -- A request from a take has its times in its mark.
+  return old.mark and parked.parse(old.mark) or old
+end
+
+-- Gives a request the place and the age of the one that it replaces, and gives the name of that one's buffer. It does
+-- not take over the wait of a retry, which was for a failure of the other.
+local function inherit(request, old)
+  request.age = old.age
+  if old.readyAt > task.now and old.age < old.readyAt then return format.MAIN_BUFFER end
+  request.readyAt, request.offset, request.wait = old.readyAt, old.offset, old.wait
+  -- The serial keeps its order within a millisecond. But a purge, or a report of what ran, would take it for the other.
+  if old.serial > meta.purgedUpTo and meta.isHeld + meta.reportsVersion == 0 then request.serial = old.serial end
+  return (tags.split(old.lane))
+end
+
+-- A request with a collapse key is parked, where the next can replace it cheaply. If that is under a key, the worker
+-- checks that the new request belongs there too. Gives how many requests the backlog has gained.
+local function replace(run, collapseKey, id, tag, readyAt, wait)
+  local old = supersede(collapseKey, id, run.resultMs)
+  local request =
+    { line = run.lines, readyAt = readyAt, offset = meta.clockOffset, wait = readyAt > task.now and wait or 0 }
+  local bufferName = old and not (run.delayMs or run.dueAtMs) and inherit(request, old) or format.MAIN_BUFFER
+  request.serial = request.serial or task.serials(1)
+  lanes.park(bufferName .. tag, { request })
+  if request.readyAt <= task.now then lanes.noteArrival(bufferName) end
+  firstReadyAt = math.min(firstReadyAt, request.readyAt)
+  return old and 0 or 1
+end
+
+-- Adds a run of requests, as far as `room` goes. Gives how many it dealt with, how many the backlog gained, and the
+-- positions of the duplicates, from 1.
 --
 -- A run is `count` `lines` whose ids are of one kind: own, foreign, or consecutive ones that Sheaf made. It is ready
 -- now, after `delayMs`, at `dueAtMs` on Redis's clock, or since `readyAt`. It may have the `rank` of a priority.
@@ -101,6 +148,8 @@ function M.run(run, room, campaign)
   if run.dueAtMs and run.dueAtMs > task.wall then readyAt = math.max(task.now, run.dueAtMs + meta.clockOffset) end
 
   local id, flags = line.header(run.lines)
+  local collapseKey = flags ~= '' and collapse.keyIn(flags)
+  if collapseKey and room < 1 and not (campaign and campaign.closesAs) and isReplaceable(collapseKey) then room = 1 end
   local isOwn = flags ~= '' and line.has(flags, format.OWN_ID)
   local text, count, handled, duplicates, list = run.lines, math.min(run.count, math.max(room, 0)), nil, nil, nil
   if isOwn or (flags ~= '' and line.has(flags, format.FOREIGN_ID)) then
@@ -113,7 +162,10 @@ function M.run(run, room, campaign)
 
   local rank = run.rank or campaign and campaign.rank or task.defaultRank()
   local tag = (campaign or rank ~= format.NORMAL) and tags.of(rank, campaign) or format.PLAIN_TAG
-  if readyAt > task.now then
+  local added = count
+  if collapseKey then
+    added = replace(run, collapseKey, id, tag, readyAt, wait)
+  elseif readyAt > task.now then
     park(tag, line.split(text), readyAt, wait)
   else
     append(tag, count, text, readyAt, id, list)
@@ -122,7 +174,7 @@ function M.run(run, room, campaign)
   if list then letters.supersede(list) end
   firstReadyAt = math.min(firstReadyAt, readyAt)
   if not wake.isPending() then task.onExit(announce) end
-  return handled or count, count, duplicates
+  return handled or count, added, duplicates
 end
 
 -- How many more requests a limit on the backlog allows.
@@ -137,6 +189,7 @@ local function admitCall(args, isFirstCall, campaign)
   if isClosed then room = 0 end
   local reply = { handled = 0, isFirstCall = isFirstCall or nil }
   for _, run in ipairs(args.runs) do
+    if args.resultMs then run.resultMs = args.resultMs end
     local handled, added, duplicates = M.run(run, room, campaign)
     for i = 1, duplicates and #duplicates or 0 do
       reply.duplicates = reply.duplicates or {}

@@ -18,13 +18,17 @@ function M.size(buffer)
   return buffer.streamed + buffer.due + buffer.others, buffer.streamedBytes + buffer.dueBytes + buffer.othersBytes
 end
 
+local function nameOf(buffer)
+  return buffer == meta and format.MAIN_BUFFER or buffer.name
+end
+
 local function isReady(lane)
   return lane.streamed + lane.due > 0
 end
 
 -- The lane whose turn it is, and its rank.
 local function nextLane(buffer)
-  local lane = buffer.others > 0 and turns.first(buffer == meta and format.MAIN_BUFFER or buffer.name)
+  local lane = buffer.others > 0 and turns.first(nameOf(buffer))
   if not lane then
     -- Only an append-only file that was cut short inside a script leaves a count with no lane.
     if buffer.others > 0 then
@@ -45,6 +49,15 @@ function M.topRank()
   turns.save()
   local lane, rank = nextLane(meta)
   return lane and rank or format.NEVER
+end
+
+-- How many of the next `most` requests of a buffer are of high priority.
+function M.countUrgent(buffer, most)
+  local count = 0
+  for _, lane in ipairs(buffer.others > 0 and turns.urgent(nameOf(buffer), most) or {}) do
+    count = count + lane.streamed + lane.due
+  end
+  return math.min(count, most)
 end
 
 -- For each rank, when the first request of that priority or a higher one became ready in the task's own buffer. Then

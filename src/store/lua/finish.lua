@@ -5,6 +5,7 @@
 -- An `ending` has a `code` (store/results.ts), a `value` or an `error`, and `keepsResult`. A failure also has what
 -- `letters.add` takes.
 local campaigns = require('campaigns')
+local collapse = require('collapse')
 local format = require('format')
 local history = require('history')
 local ids = require('ids')
@@ -49,7 +50,10 @@ function M.request(request, ending, resultMs)
   local id, flags = line.header(request.line)
   local campaign = request.lane and campaigns.ofLane(request.lane)
   ids.drop(id)
-  if ending.code == 'F' then letters.add(request, ending) end
+  local letterSerial, collapseKey = ending.code == 'F' and letters.add(request, ending), collapse.keyIn(flags)
+  if collapseKey and not collapse.release(collapseKey, id, letterSerial) and letterSerial then
+    letters.supersede({ id })
+  end
   if campaign then
     outcomes.add(campaign, id, ending)
     if ending.keepsResult then results.announceId(id) end
@@ -63,6 +67,10 @@ end
 -- Ends requests that succeeded, in bulk. store/bulk-outcomes.ts says what `run` has.
 function M.successes(run, resultMs)
   ids.dropAll(run.placed, run.blocks)
+  for _, header in ipairs(run.collapsed) do
+    local id, flags = line.header(header)
+    collapse.release(collapse.keyIn(flags), id)
+  end
   for _, id in ipairs(run.ownIds) do
     ids.claim(id, resultMs)
   end
@@ -109,13 +117,22 @@ function M.keepsResult(flags, ignoreResult)
   return line.has(flags, format.KEEPS_RESULT) or not (ignoreResult or line.has(flags, format.IGNORES_RESULT))
 end
 
+local function dropped(request, error, ignoreResult)
+  local _, flags = line.header(request.line)
+  return { code = 'X', error = error, keepsResult = M.keepsResult(flags, ignoreResult) }
+end
+
 -- Gives a function that gives the ending of each request of a purge.
 function M.purged(ignoreResult)
   local error = revokedError('purged')
   return function(request)
-    local _, flags = line.header(request.line)
-    return { code = 'X', error = error, keepsResult = M.keepsResult(flags, ignoreResult) }
+    return dropped(request, error, ignoreResult)
   end
+end
+
+function M.superseded(request)
+  local json = '{"name":"SupersededError","message":"a later request with the same collapseKey replaced this one"}'
+  return dropped(request, { json = json }, (task.rule() or {}).ignoreResult)
 end
 
 -- Keeps a message that was never admitted as a dead letter, and tells its callers outside Sheaf why.
@@ -131,6 +148,7 @@ end
 function M.undo(letter)
   letters.remove(letter)
   results.delete(letter.id)
+  if letter.collapseKey then collapse.set(letter.collapseKey, letter.id) end
   local campaign = campaigns.ofLane(letter.tag)
   if not campaign then return end
   outcomes.remove(campaign, letter.id)

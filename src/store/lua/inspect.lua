@@ -6,6 +6,7 @@ local ids = require('ids')
 local keys = require('keys')
 local lanes = require('lanes')
 local letters = require('letters')
+local limit = require('limit')
 local parked = require('parked')
 local results = require('results')
 local rollback = require('rollback')
@@ -24,6 +25,25 @@ local function liveWorkers()
     workers[#workers + 1] = fields[1] and fields or nil
   end
   return workers
+end
+
+-- Why no batch of the task may start, and until when.
+local function describeRest()
+  if meta.restUntil > task.now then return { reason = 'throttle', untilMs = meta.restUntil } end
+  if wake.limitedUntil() then return { reason = 'rateLimit', untilMs = wake.limitedUntil() } end
+  if meta.sharedUntil <= task.now or buffers.size(meta) + meta.keyed == 0 then return nil end
+  local reason = meta.isSharedThrottled == 1 and 'throttle' or 'rateLimit'
+  return { reason = reason, untilMs = meta.sharedUntil, limit = meta.sharedBy }
+end
+
+-- The keys whose rests end first.
+local function firstRestingKeys()
+  local found = {}
+  local rests = call('ZRANGE', keys.bufferRests, task.now + 1, '+inf', 'BYSCORE', 'LIMIT', '0', '10', 'WITHSCORES')
+  for i = 1, #rests, 2 do
+    found[#found + 1] = { rests[i], tonumber(rests[i + 1]), limit.isThrottled(rests[i]) and 'throttle' or 'keyLimit' }
+  end
+  return found
 end
 
 function M.counts()
@@ -48,7 +68,10 @@ function M.counts()
     dead = letters.count(),
     keys = call('ZCARD', keys.bufferAges),
     paused = meta.isPaused == 1,
-    rateLimited = wake.isRateLimited(),
+    rest = describeRest(),
+    restingKeyCount = call('ZCOUNT', keys.bufferRests, task.now + 1, '+inf'),
+    restingKeys = firstRestingKeys(),
+    pausedWaiting = meta.aside,
     oldestReadyAtMs = oldest <= task.now and oldest or nil,
     flushAtMs = flushAt < format.NEVER and flushAt or nil,
     rule = task.ruleText,
@@ -60,11 +83,7 @@ local function stageOf(id, place)
   local member = place.position and parked.at(place.position)
   local dueAt = member and parked.dueAt(parked.parse(member))
   if dueAt then return dueAt > task.now and dueAt - meta.clockOffset or 'waiting' end
-  if lanes.holds(place) then return 'waiting' end
-  for _, request in ipairs(takes.beingPartitioned(id)) do
-    if request.serial == place.serial then return 'waiting' end
-  end
-  return 'running'
+  return (lanes.holds(place) or takes.findPartitioned(id, place.serial)) and 'waiting' or 'running'
 end
 
 -- The record that speaks of an id's latest request, and the JSON of the error that it names. While a request is held,

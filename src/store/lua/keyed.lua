@@ -1,6 +1,6 @@
 -- The buffers of keys. A hash has the record of each, and sorted sets order them by age, count and size. None of those
 -- depends on a flush rule, so workers whose rules differ can share them. Each priority has a band of the scores, and a
--- key is in the band of its most urgent request.
+-- key is in the band of its most urgent request. One that must rest is in a band of its own, where no round looks.
 --
 -- Most keys of a task with many keys hold one request. Those are left out of the sets of counts and sizes: under
 -- `flushEvery: 1` every buffer is full, and a request that fills `flushBytes` by itself can wait for the interval.
@@ -14,6 +14,11 @@ local turns = require('turns')
 local M = {}
 local call, meta = redis.call, task.meta
 
+-- The most keys whose rest one script ends.
+local WAKE_COUNT = 500
+-- Workers whose key limits differ have all resting keys looked at again, but not more often than this.
+local REVIEW_MS = 30000
+
 local loaded, changed = {}, {}
 
 -- A record has the fields that `meta` has for the task's own buffer. Most keys need only a few of them.
@@ -24,6 +29,9 @@ local withDefaults = {
     othersBytes = 0,
     turn = 0,
     flushedUpTo = 0,
+    arrivedAt = 0,
+    restsUntil = 0,
+    savedRest = 0,
     streamed = 0,
     streamedBytes = 0,
     nextDueAt = format.NEVER,
@@ -41,27 +49,33 @@ function M.ranks()
   return format.HIGH, format.LOW
 end
 
+local function bandOf(buffer)
+  return M.band(buffer.restsUntil > 0 and format.RESTING or buffer.rank)
+end
+
 local function parse(name, record)
-  local due, dueBytes, age, rank, others, othersBytes, turn, flushedUpTo = 0, 0, format.NEVER, nil, nil, nil, nil, nil
+  local due, dueBytes, age, more = 0, 0, format.NEVER, nil
   if record then
-    due, dueBytes, age, rank, others, othersBytes, turn, flushedUpTo = cmsgpack.unpack(record)
+    due, dueBytes, age, more = cmsgpack.unpack(record)
   end
-  local count = due + (others or 0)
+  local count = more and due + more[2] or due
   -- stylua: ignore
-  local buffer = { name = name, due = due, dueBytes = dueBytes, age = age, tallied = count, savedCount = count,
-    savedAge = rank and age + M.band(rank) or age, isChanged = false }
-  if rank then
-    buffer.rank, buffer.others, buffer.othersBytes, buffer.turn = rank, others, othersBytes, turn
-    buffer.flushedUpTo, buffer.wasFlushed = flushedUpTo, age <= flushedUpTo
-  end
-  return setmetatable(buffer, withDefaults)
+  local buffer = setmetatable({ name = name, due = due, dueBytes = dueBytes, age = age, tallied = count,
+    savedCount = count, savedAge = age, isChanged = false }, withDefaults)
+  if not more then return buffer end
+  buffer.rank, buffer.others, buffer.othersBytes, buffer.turn = unpack(more)
+  buffer.flushedUpTo, buffer.arrivedAt, buffer.restsUntil = unpack(more, 5)
+  buffer.savedAge, buffer.savedRest, buffer.wasFlushed = age + bandOf(buffer), more[7], age <= buffer.flushedUpTo
+  return buffer
 end
 
 local function toRecord(buffer, isFlushed)
-  if buffer.others == 0 and not isFlushed then return cmsgpack.pack(buffer.due, buffer.dueBytes, buffer.age) end
+  if buffer.others + buffer.arrivedAt + buffer.restsUntil == 0 and not isFlushed then
+    return cmsgpack.pack(buffer.due, buffer.dueBytes, buffer.age)
+  end
   -- stylua: ignore
-  return cmsgpack.pack(buffer.due, buffer.dueBytes, buffer.age, buffer.rank, buffer.others, buffer.othersBytes,
-    buffer.turn, buffer.flushedUpTo)
+  return cmsgpack.pack(buffer.due, buffer.dueBytes, buffer.age, { buffer.rank, buffer.others, buffer.othersBytes,
+    buffer.turn, buffer.flushedUpTo, buffer.arrivedAt, buffer.restsUntil })
 end
 
 -- Reads many buffers at once, ahead of `get`.
@@ -88,20 +102,52 @@ local function lookUpAgeAndRank(buffer)
   if top ~= buffer.rank then buffer.rank = top end
 end
 
+-- Writes what only some keys have: a flush, a time of the last arrival, or a rest.
+local function saveRare(rare)
+  local flushes, unflushed, arrivals, emptied, rests, rested = {}, {}, {}, {}, {}, {}
+  for _, buffer in ipairs(rare) do
+    local name, band, isEmpty = buffer.name, bandOf(buffer), buffer.tallied == 0
+    local isFlushed = buffer.age <= buffer.flushedUpTo
+    if isFlushed then bulk.addPair(flushes, bulk.digits(band + buffer.flushedUpTo), name) end
+    if buffer.wasFlushed and not isFlushed then unflushed[#unflushed + 1] = name end
+    if isEmpty then
+      emptied[#emptied + 1], buffer.arrivedAt, buffer.restsUntil = buffer.arrivedAt > 0 and name or nil, 0, 0
+    elseif buffer.arrivedAt > 0 then
+      bulk.addPair(arrivals, bulk.digits(band + buffer.arrivedAt), name)
+    end
+    if buffer.restsUntil == 0 and buffer.savedRest > 0 then
+      rested[#rested + 1] = name
+    elseif buffer.restsUntil ~= buffer.savedRest then
+      bulk.addPair(rests, bulk.digits(buffer.restsUntil), name)
+    end
+    buffer.wasFlushed, buffer.savedRest = isFlushed, buffer.restsUntil
+  end
+  bulk.write('ZADD', keys.bufferFlushes, flushes)
+  bulk.write('ZREM', keys.bufferFlushes, unflushed)
+  bulk.write('ZADD', keys.bufferArrivals, arrivals)
+  bulk.write('ZREM', keys.bufferArrivals, emptied)
+  bulk.write('ZADD', keys.bufferRests, rests)
+  bulk.write('ZREM', keys.bufferRests, rested)
+  if #flushes + #unflushed > 0 then meta.flushedKeys = call('ZCARD', keys.bufferFlushes) end
+  if #rests + #rested > 0 then
+    local first, restEnd = bulk.first(keys.bufferRests)
+    meta.firstRestEnd = first and restEnd or 0
+  end
+end
+
 -- Writes the buffers that have changed. Call it before asking the sorted sets anything.
 function M.save()
   if #changed == 0 then return end
-  local records, counts, sizes, ages, flushes, shrunk, unflushed, emptied = {}, {}, {}, {}, {}, {}, {}, {}
+  local records, counts, sizes, ages, shrunk, emptied, rare = {}, {}, {}, {}, {}, {}, {}
   local addPair, digits = bulk.addPair, bulk.digits
   for _, buffer in ipairs(changed) do
     local name, count, isFlushed = buffer.name, buffer.tallied, false
     if count > 0 then
       if not buffer.age then lookUpAgeAndRank(buffer) end
-      local band = M.band(buffer.rank)
+      local band = bandOf(buffer)
       isFlushed = buffer.age <= buffer.flushedUpTo
       addPair(records, name, toRecord(buffer, isFlushed))
       if band + buffer.age ~= buffer.savedAge then addPair(ages, digits(band + buffer.age), name) end
-      if isFlushed then addPair(flushes, digits(band + buffer.flushedUpTo), name) end
       if count > 1 then
         addPair(counts, digits(band + count), name)
         addPair(sizes, digits(band + buffer.dueBytes + buffer.othersBytes), name)
@@ -111,8 +157,9 @@ function M.save()
       emptied[#emptied + 1], buffer.age, buffer.savedAge = name, format.NEVER, format.NEVER
     end
     if count <= 1 and buffer.savedCount > 1 then shrunk[#shrunk + 1] = name end
-    if buffer.wasFlushed and not isFlushed then unflushed[#unflushed + 1] = name end
-    if isFlushed or buffer.wasFlushed then buffer.wasFlushed = isFlushed end
+    if isFlushed or buffer.wasFlushed or buffer.arrivedAt + buffer.restsUntil + buffer.savedRest > 0 then
+      rare[#rare + 1] = buffer
+    end
     buffer.savedCount, buffer.isChanged = count, false
   end
   changed = {}
@@ -120,15 +167,13 @@ function M.save()
   bulk.write('ZADD', keys.bufferCounts, counts)
   bulk.write('ZADD', keys.bufferBytes, sizes)
   bulk.write('ZADD', keys.bufferAges, ages)
-  bulk.write('ZADD', keys.bufferFlushes, flushes)
   bulk.write('ZREM', keys.bufferCounts, shrunk)
   bulk.write('ZREM', keys.bufferBytes, shrunk)
-  bulk.write('ZREM', keys.bufferFlushes, unflushed)
   bulk.write('HDEL', keys.buffers, emptied)
   bulk.write('ZREM', keys.bufferAges, emptied)
-  if #flushes + #unflushed > 0 then meta.flushedKeys = call('ZCARD', keys.bufferFlushes) end
+  if #rare > 0 then saveRare(rare) end
   if meta.keyed == 0 then
-    call('UNLINK', M.roundKey(format.HIGH), M.roundKey(format.NORMAL), M.roundKey(format.LOW))
+    call('UNLINK', M.roundKey(format.HIGH), M.roundKey(format.NORMAL), M.roundKey(format.LOW), keys.restsToReview)
     parked.resetIfEmpty()
   end
 end
@@ -138,6 +183,12 @@ function M.roundKey(rank)
   return keys.round .. bulk.digits(rank)
 end
 
+local function touch(buffer)
+  if buffer.isChanged then return end
+  buffer.isChanged, changed[#changed + 1] = true, buffer
+  if #changed == 1 then task.onExit(M.save) end
+end
+
 -- Notes that requests of one rank have joined a buffer, with the age of the oldest; or that some have left it, after
 -- which `save` looks its age and its rank up.
 function M.change(buffer, age, rank)
@@ -145,21 +196,79 @@ function M.change(buffer, age, rank)
   local count = buffer.due + buffer.others
   meta.keyed, buffer.tallied = meta.keyed + count - buffer.tallied, count
   buffer.age = age and buffer.age and math.min(age, buffer.age) or false
-  if buffer.isChanged then return end
-  buffer.isChanged, changed[#changed + 1] = true, buffer
-  if #changed == 1 then task.onExit(M.save) end
+  touch(buffer)
 end
 
--- The lowest age of any key that is `from` or more.
-function M.oldestAge(from)
-  if meta.keyed == 0 then return format.NEVER end
-  M.save()
-  local oldest, first, last = format.NEVER, M.ranks()
-  for rank = first, last do
-    local age = bulk.firstFrom(keys.bufferAges, M.band(rank) + math.max(from or 0, 0)) - M.band(rank)
-    if age < format.BAND then oldest = math.min(oldest, age) end
+-- Makes what was ready in a buffer by this time due.
+function M.flush(buffer, upTo)
+  buffer.flushedUpTo = math.max(buffer.flushedUpTo, upTo)
+  touch(buffer)
+end
+
+-- Notes when a request arrived. Only a task with `flushQuiet` pays for that.
+function M.noteArrival(buffer, at)
+  buffer.arrivedAt = math.max(buffer.arrivedAt, at)
+  touch(buffer)
+end
+
+-- Keeps a key out of the rounds until this time, or with 0, lets it back in.
+function M.rest(buffer, restsUntil)
+  if buffer.tallied == 0 or buffer.restsUntil == restsUntil then return end
+  buffer.restsUntil = restsUntil
+  touch(buffer)
+end
+
+-- The same for a key that a worker with this `keyLimit` found at its limit.
+function M.restUnder(buffer, restsUntil, keyLimit)
+  meta.restedUnder = (meta.firstRestEnd == 0 or meta.restedUnder == keyLimit) and keyLimit or 'several'
+  M.rest(buffer, restsUntil)
+end
+
+-- Lets some of the keys whose rest is over back into the rounds. After a deploy that changes `keyLimit`, all come back,
+-- and those that are still at their limit rest again.
+function M.endRests(keyLimit)
+  local isReviewDue = meta.firstRestEnd > 0 and meta.restedUnder ~= keyLimit and task.now >= meta.reviewedAt + REVIEW_MS
+  if isReviewDue and call('RENAMENX', keys.bufferRests, keys.restsToReview) == 1 then
+    meta.firstRestEnd, meta.reviewedAt, meta.isReviewing = 0, task.now, 1
   end
-  return oldest
+  local names = {}
+  if meta.firstRestEnd > 0 and meta.firstRestEnd <= task.now then
+    names = call('ZRANGE', keys.bufferRests, '-inf', task.now, 'BYSCORE', 'LIMIT', '0', WAKE_COUNT)
+  elseif meta.isReviewing == 1 then
+    names = call('ZRANGE', keys.restsToReview, '0', WAKE_COUNT - 1)
+    bulk.write('ZREM', keys.restsToReview, names)
+    meta.isReviewing = #names == WAKE_COUNT and 1 or 0
+  end
+  M.load(names)
+  for _, name in ipairs(names) do
+    M.rest(loaded[name], 0)
+  end
+end
+
+-- When a key's rest next ends.
+function M.nextRestEnd()
+  M.save()
+  return meta.isReviewing == 1 and task.now or meta.firstRestEnd > 0 and meta.firstRestEnd or format.NEVER
+end
+
+-- The lowest time from `from` on in an index of ages or arrivals, among the keys of this rank or a more urgent one.
+function M.earliest(index, from, lastRank)
+  M.save()
+  local earliest, first, last = format.NEVER, M.ranks()
+  for rank = first, math.min(last, lastRank) do
+    local at = bulk.firstFrom(index, M.band(rank) + math.max(from, 0)) - M.band(rank)
+    if at < format.BAND then earliest = math.min(earliest, at) end
+  end
+  return earliest
+end
+
+-- The age of the oldest request under any key, resting or not.
+function M.oldestAge()
+  if meta.keyed == 0 then return format.NEVER end
+  local restingBand = M.band(format.RESTING)
+  local oldest = M.earliest(keys.bufferAges, 0, format.LOW)
+  local resting = bulk.firstFrom(keys.bufferAges, restingBand) - restingBand
+  return resting < format.BAND and math.min(oldest, resting) or oldest
 end
 
 return M

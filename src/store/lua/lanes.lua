@@ -12,6 +12,7 @@ local ids = require('ids')
 local keyed = require('keyed')
 local keys = require('keys')
 local line = require('line')
+local marks = require('marks')
 local parked = require('parked')
 local stream = require('stream')
 local tags = require('tags')
@@ -79,6 +80,7 @@ end
 -- Adds a run of requests at the end of a lane's stream, and gives its first serial.
 function M.append(lane, count, lines, readyAt)
   local serial = stream.append(lane, count, lines, readyAt)
+  meta.arrivedAt = readyAt
   if lane ~= meta then noteChange(lane, readyAt) end
   return serial
 end
@@ -93,16 +95,34 @@ end
 
 local function countAsReady(lane, request)
   lane.due, lane.dueBytes = lane.due + 1, lane.dueBytes + request.size
+  meta.arrivedAt = math.max(meta.arrivedAt, request.readyAt)
   parked.noteAge(request)
   return request.age
 end
 
 -- Counts a request into a lane of the task's own buffer, where it may be delayed. Gives its age if it is ready.
 local function countIn(lane, request)
+  meta.latestDueAt = math.max(meta.latestDueAt, request.readyAt)
   if not isCounted(lane, request) then return format.NEVER end
   if request.readyAt <= task.now then return countAsReady(lane, request) end
   lane.nextDueAt, lane.nextDueSerial = request.readyAt, request.serial
   return format.NEVER
+end
+
+-- Notes that a request has arrived in a buffer now, though it keeps the time of one that it replaces.
+function M.noteArrival(bufferName)
+  if bufferName == format.MAIN_BUFFER then
+    meta.arrivedAt = task.now
+  elseif meta.quietMs > 0 then
+    keyed.noteArrival(keyed.get(bufferName), task.now)
+  end
+end
+
+-- For requests that have reached their key: applies a flush that was asked for earlier, and restarts the quiet period.
+local function welcome(bufferName, lastMember)
+  local buffer, flushedAt = keyed.get(bufferName), marks.get('flush', bufferName)
+  if flushedAt > 0 then keyed.flush(buffer, flushedAt) end
+  if meta.quietMs > 0 then keyed.noteArrival(buffer, parked.parse(lastMember).readyAt) end
 end
 
 local function loadAll(runs)
@@ -139,6 +159,7 @@ function M.push(runs, members)
       lane.due, lane.dueBytes, readyAge = lane.due + count, lane.dueBytes + bytes, age
     end
     noteChange(lane, readyAge)
+    if isKeyed and meta.marksUpTo + meta.quietMs > 0 then welcome(bufferName, members[at + count]) end
     at = at + count
   end
   parked.add(members)

@@ -6,6 +6,7 @@
 -- consecutive serials that are its letters: `<hash of the name><first><last>`. A selection is a group, a campaign, or
 -- one group within a campaign.
 local bulk = require('bulk')
+local collapse = require('collapse')
 local format = require('format')
 local keys = require('keys')
 local line = require('line')
@@ -96,7 +97,7 @@ function M.error(hash)
 end
 
 -- Keeps a failed request. `failure` has the `error`, `mayHaveRun`, and `lostIn`, which is the take whose owner may yet
--- give the true outcome. Such a letter is provisional.
+-- give the true outcome. Such a letter is provisional. Gives its serial.
 function M.add(request, failure)
   local serial, error, lostIn = task.serials(1), failure.error, failure.lostIn
   error.hash = error.hash or hashOf(error.group .. error.json)
@@ -106,7 +107,7 @@ function M.add(request, failure)
   -- Only a provisional letter can go back to its old place.
   local origin = lostIn and cmsgpack.pack(lostIn, request.lane, request.serial, request.age, request.offset) or ''
   local readyAt, failedAt = bulk.digits(request.readyAt - request.offset), bulk.digits(failure.at or task.wall)
-  local _, tag = tags.split(request.lane or format.MAIN_LANE)
+  local tag = tags.tagOf(request.lane or format.MAIN_LANE)
   -- stylua: ignore
   call('XADD', keys.letters, bulk.digits(serial), 'error', error.hash, 'failedAt', failedAt, 'readyAt', readyAt,
     'mayHaveRun', failure.mayHaveRun and '1' or '0', 'origin', origin, 'line', request.line, 'tag', tag)
@@ -119,11 +120,12 @@ function M.add(request, failure)
     addToRun(selection, serial)
   end
   if lostIn then addToRun(lossName(lostIn), serial) end
+  return serial
 end
 
 local function parse(entry)
   local _, errorHash, _, failedAt, _, readyAt, _, mayHaveRun, _, origin, _, text, _, tag = unpack(entry[2])
-  local id, serial = line.header(text), tonumber(entry[1]:match('^%d+'))
+  local serial, id, flags = tonumber(entry[1]:match('^%d+')), line.header(text)
   local newest = tonumber(call('HGET', keys.letterIds, id)) or 0
   local letter = {
     id = id,
@@ -131,6 +133,7 @@ local function parse(entry)
     serial = serial,
     line = text,
     tag = tag,
+    collapseKey = collapse.keyIn(flags),
     errorHash = errorHash,
     failedAt = tonumber(failedAt),
     readyAt = tonumber(readyAt),
@@ -172,7 +175,14 @@ function M.supersede(list)
   end
 end
 
+-- The same for one letter, whose collapse key has a later request.
+function M.supersedeAt(serial)
+  local letter = at(serial)
+  if letter and not letter.isSuperseded then M.supersede({ letter.id }) end
+end
+
 function M.remove(letter)
+  if letter.collapseKey then collapse.releaseLetter(letter.collapseKey, letter.serial) end
   saveRuns()
   local group = M.error(letter.errorHash).group
   call('XDEL', keys.letters, bulk.digits(letter.serial))

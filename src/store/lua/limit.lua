@@ -1,91 +1,147 @@
--- Rate limits over a sliding window. A log holds the time of each start, scored by the running total, so the rule is
--- one look-up: a request may start once the one that is `count` places before it started a whole window ago.
+-- The limits that live in a task's own keys: its rates, the rates of each key, and the rests that `throttle()` asks
+-- for. The task and each key that has run lately have a meter (windows.lua), which may also have:
+--
+--     reservedUntil   the next start is kept for a batch that is already taken
+--     restUntil       of a key: it was throttled
 local format = require('format')
+local keyed = require('keyed')
 local keys = require('keys')
 local receipts = require('receipts')
 local task = require('task')
 local wake = require('wake')
+local windows = require('windows')
 
 local M = {}
 local call, meta = redis.call, task.meta
 
-local function total(log)
-  return tonumber(call('ZRANGE', log, '-1', '-1', 'WITHSCORES')[2]) or 0
+local meters = {}
+
+-- `name` is that of a key's buffer, or nothing for the whole task.
+local function keyOf(name)
+  return name and keys.keyMeter .. name or keys.meter
 end
 
-local function fitsAt(log, limit, count)
-  local place = limit and total(log) + count - limit.count or 0
-  local start = place > 0 and call('ZRANGE', log, place, '+inf', 'BYSCORE', 'LIMIT', '0', '1')[1]
-  return start and tonumber(start:match('^%d+')) + limit.windowMs + format.RATE_MARGIN_MS or 0
-end
-
-local function startsAt(rule, count)
-  return math.max(fitsAt(keys.requestStarts, rule.requestLimit, count), fitsAt(keys.batchStarts, rule.batchLimit, 1))
-end
-
--- When the next batch may start, and with how many requests. Where whole batches leave part of the window unused
--- (60 at a time under 100 a second), one short batch takes exactly that part. Any other is full.
-function M.allowance(rule, wanted)
-  local startAt, count = startsAt(rule, wanted), wanted
-  local rest = rule.requestLimit and rule.requestLimit.count % wanted or 0
-  if startAt > task.now and rest > 0 then
-    local restAt = startsAt(rule, rest)
-    if restAt > task.now or fitsAt(keys.requestStarts, rule.requestLimit, rest + 1) > task.now then
-      startAt, count = restAt, rest
-    end
+local function meterOf(name)
+  local key = keyOf(name)
+  if not meters[key] then
+    local stored = call('GET', key)
+    meters[key] = stored and cmsgpack.unpack(stored) or windows.newMeter()
   end
-  return math.max(startAt, meta.reservedUntil), count
+  return meters[key]
 end
 
-local function logStart(log, limit, count, name)
-  if not limit then return end
-  local newTotal = total(log) + count
-  call('ZADD', log, newTotal, string.format('%d:%s', task.now, name))
-  -- A worker with a lower limit must not trim what one with a higher limit counts on.
-  meta.startsKept = math.max(meta.startsKept, limit.count)
-  call('ZREMRANGEBYSCORE', log, '-inf', newTotal - meta.startsKept)
-  receipts.keepUntil(log, task.now + limit.windowMs + format.RATE_MARGIN_MS)
+local function save(name, keptUntil)
+  call('SET', keyOf(name), cmsgpack.pack(meterOf(name)))
+  receipts.keepUntil(keyOf(name), keptUntil or task.now)
 end
 
-function M.spend(rule, count, name)
-  logStart(keys.requestStarts, rule.requestLimit, count, name)
-  logStart(keys.batchStarts, rule.batchLimit, 1, name)
+local function ratesOf(rule, name)
+  if not name then return rule.rates end
+  local override = meta.keyLimitCount > 0 and call('HGET', keys.keyLimits, name)
+  return windows.overridden(rule.keyRates, override and cjson.decode(override))
 end
 
-local function unlogStart(log, start, count, isWhole)
-  local score = call('ZSCORE', log, start)
-  if not score then return end
-  for _, later in ipairs(call('ZRANGE', log, score, '+inf', 'BYSCORE')) do
-    call('ZINCRBY', log, -count, later)
+-- Whether any key can have to rest.
+function M.mayHoldKeys(rule)
+  return rule.keyRates or meta.keyLimitCount > 0 or meta.keysRestUntil > task.now
+end
+
+-- When the next batch of the task, or of one key, may start; and with how many of the `wanted` requests.
+function M.allowance(rule, name, wanted)
+  local meter, rates, startAt = meterOf(name), ratesOf(rule, name), 0
+  if rates then
+    startAt, wanted = windows.allowance({ { meter = meter, rates = rates } }, wanted)
   end
-  if isWhole then call('ZREM', log, start) end
+  return math.max(startAt, meter.reservedUntil or 0, meter.restUntil or 0), wanted
 end
 
--- Takes back some or all of a start, which is named by its time and its name.
-local function unspend(start, count, isWhole)
-  unlogStart(keys.requestStarts, start, count, isWhole)
-  if isWhole then unlogStart(keys.batchStarts, start, 1, true) end
+function M.isThrottled(name)
+  return (meterOf(name).restUntil or 0) > task.now
+end
+
+-- The checks on a batch: that of the task, and that of its key, where they have rates.
+local function checksOf(rule, name)
+  local checks, keyRates = {}, name and (rule.keyRates or meta.keyLimitCount > 0) and ratesOf(rule, name)
+  if rule.rates then checks[1] = { meter = meterOf(), rates = rule.rates } end
+  if keyRates then checks[#checks + 1] = { meter = meterOf(name), rates = keyRates, name = name } end
+  return checks
+end
+
+-- Counts a batch. Gives true if any rate applied to it.
+function M.spend(rule, name, count)
+  local checks = checksOf(rule, name)
+  for _, check in ipairs(checks) do
+    -- The rates in the code apply again when an override ends.
+    if check.name then windows.serve(check.meter, rule.keyRates) end
+    save(check.name, windows.spend(check.meter, check.rates, count))
+  end
+  return #checks > 0
+end
+
+local function refund(checks, startAt, spent, kept)
+  for _, check in ipairs(checks) do
+    windows.refund(check.meter, startAt, spent, kept)
+    save(check.name)
+  end
 end
 
 -- Counts one more call of a handler, or one that starts too long after its take, which it then `replaces`. If the call
 -- does not fit yet, it gives the wait instead.
 function M.pace(args)
   local rule = cjson.decode(args.rule)
-  if args.replaces then unspend(args.replaces, args.count, true) end
-  local startAt = startsAt(rule, args.count)
+  local checks = checksOf(rule, args.buffer)
+  if args.replacesAtMs then refund(checks, args.replacesAtMs, args.count, 0) end
+  local startAt = windows.startsAt(checks, args.count, 1)
+  if startAt == format.NEVER then return {} end
   if startAt <= task.now then
-    M.spend(rule, args.count, string.format('%d', task.serials(1)))
+    M.spend(rule, args.buffer, args.count)
     return { waitMs = 0 }
   end
-  -- Takes keep out of the way, or a backlog would always get there first.
-  meta.reservedUntil = math.max(meta.reservedUntil, startAt + format.RATE_MARGIN_MS)
+  -- Takes keep out of the way, or a backlog would always get there first. A key holds up no other.
+  for _, check in ipairs(checks) do
+    local fitsAt = windows.startsAt({ check }, args.count, 1)
+    if fitsAt > task.now then
+      check.meter.reservedUntil = math.max(check.meter.reservedUntil or 0, fitsAt + format.RATE_MARGIN_MS)
+      save(check.name, check.meter.reservedUntil)
+    end
+  end
   return { waitMs = startAt - task.now }
+end
+
+local function reconsider(name)
+  if name then keyed.rest(keyed.get(name), 0) end
+  wake.unblock(true)
 end
 
 -- Gives back what a take spent on requests that did not run.
 function M.refund(args)
-  unspend(args.start, args.count, args.isWhole)
-  wake.unblock(true)
+  refund(checksOf(cjson.decode(args.rule), args.buffer), args.startAtMs, args.spent, args.kept)
+  reconsider(args.buffer)
+end
+
+-- Rests the task, or one key. A longer rest that is under way stands.
+function M.throttle(args)
+  local restUntil = task.now + args.restMs
+  if not args.buffer then
+    meta.restUntil = math.max(meta.restUntil, restUntil)
+    return
+  end
+  local meter = meterOf(args.buffer)
+  meter.restUntil, meta.keysRestUntil =
+    math.max(meter.restUntil or 0, restUntil), math.max(meta.keysRestUntil, restUntil)
+  save(args.buffer, restUntil)
+  local buffer = keyed.get(args.buffer)
+  keyed.rest(buffer, math.max(buffer.restsUntil, restUntil))
+end
+
+-- Overrides the rates of one key, or with none, goes back to those in the code.
+function M.setForKey(args)
+  if args.rates then
+    meta.keyLimitCount = meta.keyLimitCount + call('HSET', keys.keyLimits, args.buffer, args.rates)
+  else
+    meta.keyLimitCount = meta.keyLimitCount - call('HDEL', keys.keyLimits, args.buffer)
+  end
+  reconsider(args.buffer)
 end
 
 return M

@@ -20,6 +20,7 @@ local results = require('results')
 local takes = require('takes')
 local task = require('task')
 local wake = require('wake')
+local windows = require('windows')
 
 local M = {}
 local call, meta = redis.call, task.meta
@@ -27,6 +28,7 @@ local call, meta = redis.call, task.meta
 -- What one step may move. A request that is stored by itself costs more than one of a run.
 local STEP_COST, RUN_COST, LINE_COST = 10000, 15, 1
 local BYTES_PER_COST = 200
+local STARTS_READ, LONGEST_OLD_WINDOW_MS = 500, 3600000
 -- In bytes, since one character outside ASCII would double the memory that Node needs for all the Lua.
 local ELLIPSIS = '\226\128\166'
 
@@ -261,6 +263,40 @@ local function moveMark()
   return true
 end
 
+-- Reads a log of format 1, whose members are the times of starts and whose scores are running totals. A long one is
+-- read at evenly spaced members, and the starts between two of those count from the later.
+local function readStarts(key, limit)
+  local log, size, before = {}, call('ZCARD', key), nil
+  for step = 0, math.min(size, STARTS_READ) - 1 do
+    local rank = bulk.digits(size <= STARTS_READ and step or step * (size - 1) / (STARTS_READ - 1))
+    local member, total = unpack(call('ZRANGE', key, rank, rank, 'WITHSCORES'))
+    bulk.addPair(
+      log,
+      math.min(tonumber(member:match('^%d+')), task.now),
+      before and total - before or math.min(tonumber(total), limit.count)
+    )
+    before = total
+  end
+  return log
+end
+
+-- What was spent of a rate limit stays spent, and the stored rule gets the form of this format.
+local function moveStarts()
+  local meter, rates = windows.newMeter(), {}
+  for measure, limit in pairs({ requests = oldRule.requestLimit, batches = oldRule.batchLimit }) do
+    meter[measure], rates[measure] = readStarts(old('rate-' .. measure), limit), { limit }
+  end
+  call('UNLINK', old('rate-requests'), old('rate-batches'))
+  if not next(rates) then return end
+  windows.serve(meter, rates)
+  call('SET', keys.meter, cmsgpack.pack(meter))
+  receipts.keepUntil(keys.meter, task.now + LONGEST_OLD_WINDOW_MS + format.RATE_MARGIN_MS)
+  local rule = cjson.decode(task.ruleText)
+  if not (rule.requestLimit or rule.batchLimit) then return end
+  rule.rates, rule.requestLimit, rule.batchLimit = rates, nil, nil
+  task.setRule(cjson.encode(rule))
+end
+
 local function finishMigration()
   for name in OLD_KEYS:gmatch('%S+') do
     call('UNLINK', old(name))
@@ -268,13 +304,7 @@ local function finishMigration()
   for field in OLD_FIELDS:gmatch('%S+') do
     call('HDEL', keys.meta, field)
   end
-  for _, log in ipairs({ keys.requestStarts, keys.batchStarts }) do
-    local leftMs = call('PTTL', log)
-    if leftMs > 0 then
-      call('PERSIST', log)
-      receipts.keepUntil(log, task.now + leftMs)
-    end
-  end
+  moveStarts()
   meta.migration = 0
   wake.restart()
 end

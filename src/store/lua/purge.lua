@@ -1,21 +1,40 @@
--- Ends waiting requests in bulk, for a purge or for a campaign that is cancelled. Each step is bounded, and leaves
--- every request either waiting or ended.
+-- Ends waiting requests, one at a time or in bulk, for a purge or for a campaign that is cancelled. Each step is
+-- bounded, and leaves every request either waiting or ended.
 local bulk = require('bulk')
 local finish = require('finish')
 local format = require('format')
+local keys = require('keys')
 local lanes = require('lanes')
+local marks = require('marks')
 local parked = require('parked')
 local receipts = require('receipts')
+local select = require('select')
 local takes = require('takes')
 local task = require('task')
 local turns = require('turns')
 
 local M = {}
-local meta = task.meta
+local call, meta = redis.call, task.meta
 
 -- What one step may do, counted in small requests.
 M.STEP_COST = 800
 M.LANE_COST = 4
+
+-- How long a purge of one key waits before it asks again whether that key's requests are all partitioned.
+local PARTITION_WAIT_MS = 20
+
+-- Whether a request, at a place that `ids.find` gave, is yet to be given to a handler.
+function M.isWaiting(id, place)
+  return lanes.holds(place) or takes.findPartitioned(id, place.serial) ~= nil
+end
+
+-- Takes the request at a place away from whatever holds it, unless that is a handler.
+function M.withdraw(id, place)
+  if lanes.holds(place) then return lanes.remove(place) end
+  local request = takes.findPartitioned(id, place.serial)
+  takes.withdraw({ request })
+  return request
+end
 
 local function takeFromStream(lane, count, beganAt, lastSerial)
   local out = {}
@@ -94,36 +113,56 @@ local function purgeOtherStreams(listed, purgeStream)
   return count, listed
 end
 
--- The cursor has the time and the last serial when the purge began, which keep later requests out of it, and how far it
--- has got: in the list of lanes, whose members start with a digit, and then among the parked requests. The purge
--- follows the way that requests flow, so none slips past it: the streams, the task's own buffer, and then the keys.
-local function step(args)
-  local beganAt, lastSerial, place = task.now, meta.lastSerial, meta.othersStreamed > 0 and '0' or format.MAIN_BUFFER
-  if args.cursor then
-    beganAt, lastSerial, place = args.cursor:match('^(%d+) (%d+) (.*)')
-    beganAt, lastSerial = tonumber(beganAt), tonumber(lastSerial)
+-- A purge follows the way that requests flow, so none slips past it: the streams, the task's own buffer, and then the
+-- keys. Its `place` is in the list of lanes, whose members start with a digit, and then among the parked requests.
+local function stepInTask(job, place)
+  local function purgeStream(lane, count)
+    return job.purge(takeFromStream(lane, count, job.beganAt, job.lastSerial))
   end
+  place = place or meta.othersStreamed > 0 and '0' or format.MAIN_BUFFER
+  local count = purgeStream(meta, M.STEP_COST)
+  if count > 0 then return count, place end
+  if place:find('^%d') then
+    count, place = purgeOtherStreams(place, purgeStream)
+    return count, place or format.MAIN_BUFFER
+  end
+  local requests = takeFromPartition(job.lastSerial)
+  if #requests == 0 then
+    requests, place = takeFromParked(place, nil, M.STEP_COST, job.lastSerial)
+  end
+  return job.purge(requests), place
+end
+
+local function isBeingPartitioned(job)
+  local rule = task.rule()
+  if not rule or meta.isPaused == 1 or task.now > job.beganAt + marks.COUNTED_MS then return false end
+  return call('ZCOUNT', keys.leases, task.now, '+inf') > 0 and select.horizon(rule, format.LOW) < job.beganAt
+end
+
+-- A purge of one key empties its buffer, and leaves a mark for its requests that have not reached it yet. It then waits
+-- for those that are on their way, so as to count them, and gives that wait.
+local function stepInKey(job, place, bufferName)
+  if not place then marks.set('purge', bufferName, job.lastSerial) end
+  local requests, nextPlace = takeFromParked(place or bufferName, parked.endOf(bufferName), M.STEP_COST, job.lastSerial)
+  local count = job.purge(requests) + marks.get('purged', bufferName)
+  marks.set('purged', bufferName, 0)
+  if nextPlace or not isBeingPartitioned(job) then return count, nextPlace end
+  return count, parked.endOf(bufferName), PARTITION_WAIT_MS
+end
+
+-- The cursor has the time and the last serial when the purge began, which keep later requests out of it, and how far it
+-- has got.
+local function step(args)
+  local beganAt, lastSerial, place = (args.cursor or ''):match('^(%d+) (%d+) (.*)')
+  local job = { beganAt = tonumber(beganAt) or task.now, lastSerial = tonumber(lastSerial) or meta.lastSerial }
   local ending = finish.purged((args.rule or task.rule() or {}).ignoreResult)
-  local function purge(requests)
+  function job.purge(requests)
     return #requests, finishAll(requests, ending, args.resultMs)
   end
-  local function purgeStream(lane, count)
-    return purge(takeFromStream(lane, count, beganAt, lastSerial))
-  end
-
-  local count = purgeStream(meta, M.STEP_COST)
-  if count == 0 and place:find('^%d') then
-    count, place = purgeOtherStreams(place, purgeStream)
-    place = place or format.MAIN_BUFFER
-  elseif count == 0 then
-    local requests = takeFromPartition(lastSerial)
-    if #requests == 0 then
-      requests, place = takeFromParked(place, nil, M.STEP_COST, lastSerial)
-    end
-    count = purge(requests)
-  end
-  local cursor = place and string.format('%d %d ', beganAt, lastSerial) .. place
-  return { count = count, cursor = cursor, hasCallback = finish.endCampaigns() }
+  meta.purgedUpTo = math.max(meta.purgedUpTo, job.lastSerial)
+  local count, nextPlace, waitMs = (args.buffer and stepInKey or stepInTask)(job, place, args.buffer)
+  local cursor = nextPlace and string.format('%d %d ', job.beganAt, job.lastSerial) .. nextPlace
+  return { count = count, cursor = cursor, waitMs = waitMs, hasCallback = finish.endCampaigns() }
 end
 
 -- Ends some of the requests that were waiting or delayed when the purge began.

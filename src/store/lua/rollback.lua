@@ -90,7 +90,7 @@ function M.report(args)
   if args.ran and kept then addReport(string.format('{"keptSerial":%d,"ran":%s}', kept, args.ran), args.ranUpToMs) end
   for _, lock in ipairs(call('EXISTS', keys.worker .. args.worker) == 1 and args.locks or {}) do
     if not (takes.summary(lock.take) or takes.summary(lock.holder)) then
-      takes.open(lock.holder, {}, { format.BATCH_MARK .. 'manual' }, 0, task.now)
+      takes.open({ id = lock.holder, out = { format.BATCH_MARK .. 'manual' }, count = 0, oldest = task.now }, {})
       takes.lock(lock.holder, lock.name)
     end
   end

@@ -1,6 +1,8 @@
--- Schedules, on Redis's clock. Each is JSON in a hash:
+-- The schedules that are in workers' code, on Redis's clock. Each is JSON in a hash:
 --
 --     firedUpTo, firedAt     every tick up to this time has fired; when the last did
+--     lastId                 the request of that tick
+--     skipped, skippedAt     how many ticks were dropped because that request had not ended; when the last was
 --     spec, seenAt           the timetable and action of the worker that looked last, which are only compared; and when
 --     specs                  for each spec that workers follow now: `from` when its ticks count, and `until` when it is
 --                            followed
@@ -8,7 +10,9 @@
 --     retiredAt              when it was found that no worker has it
 local admit = require('admit')
 local format = require('format')
+local ids = require('ids')
 local keys = require('keys')
+local line = require('line')
 local rollback = require('rollback')
 local select = require('select')
 local task = require('task')
@@ -33,6 +37,23 @@ local function follow(entry, spec, leaseMs)
   return specs[spec].from
 end
 
+-- Does what one tick does: it adds its `line`, or with none, flushes. One that `skips` does nothing while the request
+-- of the last has not ended.
+function M.fire(entry, tick)
+  if tick.skips and entry.lastId and ids.find(entry.lastId) then
+    entry.skipped, entry.skippedAt = (entry.skipped or 0) + 1, task.wall
+    return
+  end
+  entry.firedAt = task.wall
+  if tick.line then
+    entry.lastId = line.header(tick.line)
+    admit.run({ count = 1, lines = tick.line, rank = tick.rank }, format.NEVER)
+  else
+    select.flush()
+    wake.announce(task.now)
+  end
+end
+
 -- Shows that a worker follows a schedule, fires it if asked to, and says where it stands.
 function M.tick(args)
   local text = call('HGET', keys.schedules, args.name)
@@ -47,15 +68,8 @@ function M.tick(args)
   if fires or (acts and args.rewinds) then
     firedUpTo, entry.firedUpTo = task.wall, task.wall
   end
-  if fires then entry.firedAt = task.wall end
+  if fires then M.fire(entry, args) end
   call('HSET', keys.schedules, args.name, cjson.encode(entry))
-
-  if fires and args.line then
-    admit.run({ count = 1, lines = args.line }, format.NEVER)
-  elseif fires then
-    select.flush()
-    wake.announce(task.now)
-  end
   return { nowMs = task.wall, firedUpToMs = firedUpTo, isNew = not text }
 end
 

@@ -7,6 +7,8 @@ local format = require('format')
 local keyed = require('keyed')
 local keys = require('keys')
 local lanes = require('lanes')
+local limit = require('limit')
+local marks = require('marks')
 local tags = require('tags')
 local takes = require('takes')
 local task = require('task')
@@ -21,11 +23,11 @@ local ROUND_PAGE = 9
 
 -- The longest that less urgent keys wait for one take to be partitioned.
 local URGENT_WAIT_MS = 1000
--- The most keys from which one script takes away the lanes of campaigns that have just been stopped.
-local MOST_ALIGNED = 200
+-- The most keys that one script finds to be at their limit, or to hold a campaign that has just been stopped.
+local MOST_PASSED = 200
 
 -- This script's part of the round of each rank.
-local rounds, alignedCount, hasWaited = {}, 0, false
+local rounds, passedCount, hasWaited = {}, 0, false
 
 -- What a buffer of this size is flushed for, if it is full.
 local function fullness(rule, count, bytes)
@@ -37,7 +39,10 @@ end
 -- oldest at `age`.
 local function agedAt(rule, readyAt, age)
   if readyAt <= math.max(meta.flushedAt, meta.flushedUpTo) then return task.now, 'manual' end
-  return age == format.NEVER and age or age + rule.flushIntervalMs, 'interval'
+  if age == format.NEVER then return age end
+  local quietAt = rule.flushQuietMs and math.max(meta.arrivedAt, readyAt) + rule.flushQuietMs or format.NEVER
+  if quietAt < age + rule.flushIntervalMs then return quietAt, 'quiet' end
+  return age + rule.flushIntervalMs, 'interval'
 end
 
 -- When a worker must look, now that requests have arrived of which the first is ready at `readyAt`.
@@ -47,7 +52,7 @@ function M.dueAfterArrival(readyAt)
   -- Whoever is partitioning looks again when done.
   if rule.keyed then return meta.partition == '' and readyAt or format.NEVER end
   if fullness(rule, buffers.size(meta)) then return readyAt end
-  return math.min(readyAt + rule.flushIntervalMs, lanes.nextDueAt())
+  return math.min(readyAt + math.min(rule.flushIntervalMs, rule.flushQuietMs or format.NEVER), lanes.nextDueAt())
 end
 
 local function mainBufferDue(rule)
@@ -73,7 +78,7 @@ end
 
 -- A key waits for the requests that were ready in time for its batch and are not partitioned yet; otherwise an old
 -- backlog would give many short batches for each key. It does not wait for less urgent ones.
-local function horizonOf(rule, rank)
+function M.horizon(rule, rank)
   local isPartitioning = unpartitionedRank(rule) <= rank or (rule.keyed and lanes.nextDueAt() <= task.now)
   return isPartitioning and meta['partitionedUpTo' .. bulk.digits(rank)] or task.now
 end
@@ -82,17 +87,18 @@ end
 -- batch, so a hot key starves no other.
 local function startRound(rule, round)
   keyed.save()
-  local names, isListed, limit = {}, {}, bulk.digits(ROUND_COUNT + meta.lockCount)
+  local names, isListed, most = {}, {}, bulk.digits(ROUND_COUNT + meta.lockCount)
   local band, top = keyed.band(round.rank), format.BAND - 1
   local ranges = {
     { keys.bufferAges, 0, rule.mostCount == 1 and top or round.dueAge },
     { keys.bufferCounts, rule.mostCount, top },
     { keys.bufferBytes, rule.flushBytes, top },
-    meta.flushedKeys > 0 and { keys.bufferFlushes, 0, round.horizon } or nil,
   }
+  if meta.flushedKeys > 0 then ranges[#ranges + 1] = { keys.bufferFlushes, 0, round.horizon } end
+  if rule.flushQuietMs then ranges[#ranges + 1] = { keys.bufferArrivals, 0, round.horizon - rule.flushQuietMs } end
   for _, range in ipairs(ranges) do
     local from, to = bulk.digits(band + range[2]), bulk.digits(band + range[3])
-    for _, name in ipairs(call('ZRANGE', range[1], from, to, 'BYSCORE', 'LIMIT', '0', limit)) do
+    for _, name in ipairs(call('ZRANGE', range[1], from, to, 'BYSCORE', 'LIMIT', '0', most)) do
       if not isListed[name] and not takes.isLocked(name) then
         names[#names + 1], isListed[name] = name, true
       end
@@ -115,7 +121,7 @@ end
 
 local function roundOf(rule, rank)
   if rounds[rank] then return rounds[rank] end
-  local horizon = horizonOf(rule, rank)
+  local horizon = M.horizon(rule, rank)
   -- Keys of this age or older are due.
   local dueAge = math.max(horizon - rule.flushIntervalMs, meta.flushedAt <= horizon and meta.flushedAt or 0)
   rounds[rank] = { rank = rank, key = keyed.roundKey(rank), names = {}, at = 1, horizon = horizon, dueAge = dueAge }
@@ -126,7 +132,7 @@ end
 local function setStoppedLanesAside(key)
   for _, campaign in ipairs(campaigns.beingStopped()) do
     for rank = format.HIGH, format.LOW do
-      if lanes.align(lanes.get(key.name, tags.of(rank, campaign)), campaign) then alignedCount = alignedCount + 1 end
+      if lanes.align(lanes.get(key.name, tags.of(rank, campaign)), campaign) then passedCount = passedCount + 1 end
     end
   end
 end
@@ -135,12 +141,23 @@ local function keyTrigger(rule, round, key)
   local trigger = fullness(rule, buffers.size(key))
   if trigger then return trigger end
   if key.age <= key.flushedUpTo and key.flushedUpTo <= round.horizon then return 'manual' end
-  return key.age <= round.dueAge and (key.age <= meta.flushedAt and 'manual' or 'interval')
+  if key.age <= round.dueAge then return key.age <= meta.flushedAt and 'manual' or 'interval' end
+  return rule.flushQuietMs and key.arrivedAt > 0 and key.arrivedAt + rule.flushQuietMs <= round.horizon and 'quiet'
 end
 
--- Gives the key whose turn it is in a round, and its trigger. One that is no longer due by this rule loses its turn.
+-- How many requests a key's batch may have now. A key that must wait is left out of the rounds until then.
+local function allowedSize(rule, key)
+  if not limit.mayHoldKeys(rule) then return rule.mostCount end
+  local startAt, size = limit.allowance(rule, key.name, math.min(rule.mostCount, (buffers.size(key))))
+  if startAt <= task.now then return size end
+  keyed.restUnder(key, startAt, rule.keyLimit or '')
+  passedCount = passedCount + 1
+end
+
+-- Gives the key whose turn it is in a round, its trigger and its greatest size. One that is no longer due by this rule
+-- loses its turn.
 local function keyDue(rule, round)
-  while not round.isOver and alignedCount < MOST_ALIGNED do
+  while not round.isOver and passedCount < MOST_PASSED do
     if not round.names[round.at] then
       round.names, round.at = call('LPOP', round.key, ROUND_PAGE) or startRound(rule, round), 1
       round.isOver = #round.names == 0
@@ -150,8 +167,9 @@ local function keyDue(rule, round)
     local key = keyed.get(round.names[round.at])
     if meta.stopping > 0 and key.others > 0 then setStoppedLanesAside(key) end
     if not key.age then keyed.save() end
-    local trigger = key.rank == round.rank and keyTrigger(rule, round, key)
-    if trigger and not takes.isLocked(key.name) then return key, trigger end
+    local trigger = key.rank == round.rank and key.restsUntil == 0 and keyTrigger(rule, round, key)
+    local size = trigger and not takes.isLocked(key.name) and allowedSize(rule, key)
+    if size then return key, trigger, size end
     round.at = round.at + 1
   end
 end
@@ -167,22 +185,43 @@ local function waitsForUrgent(rule, rank)
   return false
 end
 
--- Gives the batch of the most urgent key that is due; or nothing, and when to look again. A key that is only waiting
--- for a lock or for partitioning needs no timer, since the end of either wakes a worker.
+-- When time next makes a key of this rank or a more urgent one due. A key that is only waiting for a lock or for
+-- partitioning needs no timer, since the end of either wakes a worker.
+local function nextKeyAt(rule, lastRank)
+  local function after(index, waitMs)
+    local at = waitMs and keyed.earliest(index, task.now - waitMs + 1, lastRank) or format.NEVER
+    return at < format.NEVER and at + waitMs or at
+  end
+  return math.min(after(keys.bufferAges, rule.flushIntervalMs), after(keys.bufferArrivals, rule.flushQuietMs))
+end
+
+-- When a batch that is more urgent than this rank may next fall due by itself.
+function M.nextUrgentAt(rule, rank)
+  if rank == format.HIGH or meta.laneCount == 0 then return format.NEVER end
+  return math.min(lanes.nextDueAt(), meta.keyed > 0 and nextKeyAt(rule, rank - 1) or format.NEVER)
+end
+
+-- Gives the batch of the most urgent key that is due; or nothing, and when to look again.
 local function nextOfKeys(rule)
   local first, last = keyed.ranks()
   for rank = first, last do
     local round = roundOf(rule, rank)
-    local key, trigger = keyDue(rule, round)
+    local key, trigger, size = keyDue(rule, round)
     if key then
       if meta.partition ~= '' and waitsForUrgent(rule, rank) then return nil, meta.partitionAt + URGENT_WAIT_MS end
       local count, bytes = buffers.size(key)
-      return { trigger = trigger, count = count, bytes = bytes, size = rule.mostCount, key = key, round = round }
+      return { trigger = trigger, count = count, bytes = bytes, size = size, key = key, round = round }
     end
   end
-  if alignedCount >= MOST_ALIGNED then return nil, task.now end
-  local age = keyed.oldestAge(task.now - rule.flushIntervalMs + 1)
-  return nil, age < format.NEVER and age + rule.flushIntervalMs or age
+  if passedCount >= MOST_PASSED then return nil, task.now end
+  return nil, math.min(nextKeyAt(rule, format.LOW), keyed.nextRestEnd())
+end
+
+-- Brings what time has changed up to date. Call it once, before `next`.
+function M.catchUp(rule)
+  if meta.isPaused == 1 then return end
+  lanes.catchUp()
+  if meta.firstRestEnd + meta.isReviewing > 0 then keyed.endRests(rule.keyLimit or '') end
 end
 
 -- Gives the next batch if one is due: its `trigger`, its greatest `size`, the `count` and `bytes` of its buffer, and
@@ -205,6 +244,11 @@ function M.next(rule)
   return ofKey, not ofKey and math.min(dueAt, keyAt)
 end
 
+-- The rank of the most urgent request in a batch that `next` gave.
+function M.rankOf(batch)
+  return batch.key and batch.round.rank or buffers.topRank()
+end
+
 -- Call it once the batch of a key that `next` gave is taken.
 function M.endTurn(batch)
   batch.round.at = batch.round.at + 1
@@ -224,9 +268,15 @@ function M.startsPartition(rule)
   return true
 end
 
--- Makes all that is ready now due. The clock moves on, so that the next request is not due with it.
-function M.flush()
-  meta.flushedAt = task.now
+-- Makes all that is ready now due, in one key's buffer or in all. The clock moves on, so that the next request is not
+-- due with it.
+function M.flush(bufferName)
+  if bufferName then
+    marks.set('flush', bufferName, task.now)
+    keyed.flush(keyed.get(bufferName), task.now)
+  else
+    meta.flushedAt = task.now
+  end
   task.tick()
 end
 
@@ -234,25 +284,30 @@ function M.setPaused(isPaused)
   meta.isPaused = isPaused and 1 or 0
 end
 
-local function isAnyKeyDue(rule)
-  if rule.mostCount == 1 or meta.flushedKeys > 0 then return true end
+-- When the first key is due, or its rest is over.
+local function forecastKeys(rule)
   local first, last = keyed.ranks()
   for rank = first, last do
     local band, top = keyed.band(rank), bulk.digits(keyed.band(rank) + format.BAND - 1)
-    local full = call('ZCOUNT', keys.bufferCounts, bulk.digits(band + rule.mostCount), top)
-    if full + call('ZCOUNT', keys.bufferBytes, bulk.digits(band + rule.flushBytes), top) > 0 then return true end
+    local leasts =
+      { [keys.bufferCounts] = rule.mostCount, [keys.bufferBytes] = rule.flushBytes, [keys.bufferFlushes] = 0 }
+    for index, least in pairs(leasts) do
+      if call('ZCOUNT', index, bulk.digits(band + least), top) > 0 then return task.now end
+    end
   end
-  return false
+  local age = keyed.earliest(keys.bufferAges, 0, format.LOW)
+  if age <= meta.flushedAt or (age < format.NEVER and rule.mostCount == 1) then return task.now end
+  local quietAt = rule.flushQuietMs and keyed.earliest(keys.bufferArrivals, 0, format.LOW) + rule.flushQuietMs
+  return math.min(age + rule.flushIntervalMs, quietAt or format.NEVER, keyed.nextRestEnd())
 end
 
 -- When the next batch is due if nothing more arrives, for display.
 function M.forecast(rule)
-  if meta.keyed > 0 and isAnyKeyDue(rule) then return task.now end
   local readyAts, age = buffers.oldest()
   local delayed = lanes.nextDelayed(0) or { readyAt = format.NEVER, age = format.NEVER }
-  local elsewhere = math.min(keyed.oldestAge(), meta.lanesDueAt)
-  local readyAt = math.min(readyAts[format.LOW], delayed.readyAt, elsewhere)
-  local dueAt = math.max(agedAt(rule, readyAt, math.min(age, delayed.age, elsewhere)), readyAt)
+  local readyAt = math.min(readyAts[format.LOW], delayed.readyAt, meta.lanesDueAt)
+  local dueAt = math.max(agedAt(rule, readyAt, math.min(age, delayed.age, meta.lanesDueAt)), readyAt)
+  if meta.keyed > 0 then dueAt = math.min(dueAt, forecastKeys(rule)) end
   if rule.keyed then return dueAt end
   local count, bytes = buffers.size(meta)
   if fullness(rule, count, bytes) then return task.now end

@@ -4,6 +4,7 @@
 -- one for each request, so that no request gets two outcomes.
 local bulk = require('bulk')
 local campaigns = require('campaigns')
+local collapse = require('collapse')
 local finish = require('finish')
 local format = require('format')
 local history = require('history')
@@ -12,6 +13,8 @@ local keys = require('keys')
 local lanes = require('lanes')
 local letters = require('letters')
 local line = require('line')
+local marks = require('marks')
+local parked = require('parked')
 local receipts = require('receipts')
 local results = require('results')
 local rollback = require('rollback')
@@ -32,14 +35,25 @@ local function wasRevoked(step)
   return call('HDEL', keys.noRetry, bulk.digits(step.serial)) == 1
 end
 
-local function applyStep(step, args)
+-- The ending of a request that is to go to a lane and must not, because of what has happened since it was taken.
+local function endingInstead(step, bufferName, isPartition)
+  if wasRevoked(step) then return finish.revoked() end
+  if campaigns.isCancelled(campaigns.ofLane(step.lane)) then return finish.cancelled() end
+  local id, flags = line.header(step.line)
+  local collapseKey = collapse.keyIn(flags)
+  if collapseKey and collapse.latest(collapseKey) ~= id then return finish.superseded(step) end
+  if not isPartition or step.serial > marks.get('purge', bufferName) then return nil end
+  marks.set('purged', bufferName, marks.get('purged', bufferName) + 1)
+  return finish.purged(task.rule().ignoreResult)(step)
+end
+
+local function applyStep(step, args, isPartition)
   step.error = step.error and args.errors[step.error]
   if step.code and step.code ~= 'R' then return finish.request(step, step, args.resultMs) end
-  if wasRevoked(step) then return finish.request(step, finish.revoked(), args.resultMs) end
   local bufferName, tag = tags.split(step.lane)
-  local campaign = campaigns.ofLane(tag)
-  if campaigns.isCancelled(campaign) then return finish.request(step, finish.cancelled(), args.resultMs) end
-  local id, flags = line.header(step.line)
+  local ending = endingInstead(step, bufferName, isPartition)
+  if ending then return finish.request(step, ending, args.resultMs) end
+  local campaign, id, flags = campaigns.ofLane(tag), line.header(step.line)
   if step.code == 'R' then
     finish.publish(id, flags, step, args.resultMs)
     bufferName, step.readyAt, step.serial = format.MAIN_BUFFER, task.now + step.wait, task.serials(1)
@@ -89,6 +103,8 @@ local function retake(step)
     -- Redis has lost the request itself, and its campaign's count of it.
     local campaign = campaigns.ofLane(step.lane)
     if campaign then campaigns.count(campaign, 'total', 1) end
+    local collapseKey = collapse.keyIn(flags)
+    if collapseKey and not collapse.latest(collapseKey) then collapse.set(collapseKey, id) end
     return true
   end
   local isReplay = line.has(flags, format.REPLAYED) and letter.serial < step.serial
@@ -97,16 +113,32 @@ local function retake(step)
   return true
 end
 
+-- For a request that was replaced while it was being partitioned. The one that took its place follows it to its key, or
+-- a collapse key that is sent often enough might never get there.
+local function forwardReplacement(step, args)
+  local _, flags = line.header(step.line)
+  local collapseKey = not step.code and collapse.keyIn(flags)
+  local latest = collapseKey and collapse.latest(collapseKey)
+  local place = latest and ids.find(latest)
+  if not (place and place.serial == step.serial and lanes.holds(place)) then return end
+  local request = lanes.remove(place)
+  request.lane = tags.split(step.lane) .. tags.tagOf(request.lane)
+  applyStep(request, args, true)
+end
+
 -- The first to reach a request stands: its owner, a recovery or a revoke. Gives how many open requests it ended, and
 -- whether it changed anything.
 local function applySteps(settlement, take, args)
   local state, ended, isNew = keys.takeState .. settlement.take, 0, false
+  local isPartition = settlement.take == meta.partition
   if take then call('HSET', state, 'isContested', '1') end
   for _, step in ipairs(settlement.steps) do
     local isFirst = take and call('HSETNX', state, 'ended:' .. step.index, '') == 1
     if isFirst or (not settlement.isRecovery and correctLoss(step, settlement.take)) then
-      applyStep(step, args)
+      applyStep(step, args, isPartition)
       ended, isNew = ended + (isFirst and 1 or 0), true
+    elseif isPartition then
+      forwardReplacement(step, args)
     end
   end
   return ended, isNew
@@ -145,12 +177,18 @@ local function noteProgress(settlement, take, ended)
 end
 
 -- Whether any of the requests that a settlement hands back in bulk may have to end instead.
-local function mayBeRevoked(settlement)
-  if settlement.memberCount == 0 then return false end
-  for _, run in ipairs(meta.campaignCount > 0 and settlement.lanes or {}) do
+local function mayBeRevoked(settlement, members)
+  if #members == 0 then return false end
+  local isPartition, at = settlement.take == meta.partition, 0
+  for _, run in ipairs(meta.campaignCount + meta.marksUpTo > 0 and settlement.lanes or {}) do
     if campaigns.isCancelled(campaigns.ofLane(run[2])) then return true end
+    local purgedUpTo = isPartition and marks.get('purge', run[1]) or 0
+    for i = at + 1, purgedUpTo > 0 and at + run[3] or 0 do
+      if parked.parse(members[i]).serial <= purgedUpTo then return true end
+    end
+    at = at + run[3]
   end
-  return settlement.take ~= meta.partition and call('EXISTS', keys.noRetry) == 1
+  return not isPartition and call('EXISTS', keys.noRetry) == 1
 end
 
 -- Gives whether the settlement is refused, and whether its take's lease had run out.
@@ -166,7 +204,7 @@ local function apply(settlement, members, args)
   local isDone, isContested = unpack(call('HMGET', keys.takeState .. id, 'done:' .. settlement.number, 'isContested'))
   if isDone and not settlement.isRecovery then return false end
   local isLost = not take or takes.isOrphan(id)
-  local needsSteps = isLost or isContested or mayBeRevoked(settlement)
+  local needsSteps = isLost or isContested or mayBeRevoked(settlement, members)
   if needsSteps and not settlement.isInSteps then return true end
 
   for _, started in ipairs(isLost and {} or settlement.started) do

@@ -7,15 +7,14 @@ local finish = require('finish')
 local format = require('format')
 local ids = require('ids')
 local keys = require('keys')
-local lanes = require('lanes')
 local letters = require('letters')
 local line = require('line')
 local outcomes = require('outcomes')
+local purge = require('purge')
 local receipts = require('receipts')
 local results = require('results')
 local select = require('select')
 local tags = require('tags')
-local takes = require('takes')
 local task = require('task')
 local wake = require('wake')
 
@@ -26,25 +25,17 @@ local CLEAR_COUNT = 250
 -- A replay that makes no step for this long has been given up.
 local REPLAY_PATIENCE_MS = 15000
 
--- Flushes, pauses or resumes.
+-- Flushes, pauses or resumes; or has a worker ask the task's shared limits again, since one has changed.
 function M.set(args)
   if args.action == 'flush' then
-    select.flush()
+    select.flush(args.buffer)
+    wake.announce(task.now)
+  elseif args.action == 'ask' then
+    meta.sharedUntil = 0
     wake.announce(task.now)
   else
     select.setPaused(args.action == 'pause')
     wake.restart()
-  end
-end
-
--- Takes the request at a place away from whatever holds it, unless that is a handler.
-local function withdraw(id, place)
-  if lanes.holds(place) then return lanes.remove(place) end
-  for _, request in ipairs(takes.beingPartitioned(id)) do
-    if request.serial == place.serial then
-      takes.withdraw({ request })
-      return request
-    end
   end
 end
 
@@ -54,7 +45,7 @@ function M.revoke(args)
     local _, code = results.read(args.id)
     return { isRevoked = code == 'X' }
   end
-  local request = withdraw(args.id, place)
+  local request = purge.withdraw(args.id, place)
   if request then
     finish.request(request, finish.revoked(), args.resultMs)
   else

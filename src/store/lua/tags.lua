@@ -18,6 +18,10 @@ function M.split(name)
   return name:match('^(.*[!"])(.*)')
 end
 
+function M.tagOf(name)
+  return name:match('^.*[!"](.*)')
+end
+
 function M.rank(tag)
   return tag:byte() - ZERO
 end

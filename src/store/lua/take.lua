@@ -4,7 +4,6 @@ local buffers = require('buffers')
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
-local lanes = require('lanes')
 local lease = require('lease')
 local letters = require('letters')
 local limit = require('limit')
@@ -25,33 +24,65 @@ local PARTITION_COUNT = 4000
 local POLL_MS = 100
 -- A `groupBy` that never returns must not take every worker in turn.
 local MOST_STALLS = 2
+-- The slow poll of a task that waits for a shared limit asks it again, which keeps the task's place there.
+local ASK_AGAIN_MS = 4000
 
 local function takeToPartition(id, rule, worker)
   local out, reading = { format.BATCH_MARK .. 'count' }, buffers.open(meta, worker, PARTITION_COUNT)
   local count = buffers.read(reading, out, PARTITION_COUNT, TAKE_BYTES)
   local oldest = buffers.close(reading)
-  return count > 0 and takes.open(id, rule, out, count, oldest, true) or nil
+  return count > 0 and takes.open({ id = id, out = out, count = count, oldest = oldest, isPartition = true }, rule)
+    or nil
+end
+
+-- Notes that a shared limit has refused a batch of this rank, so that no worker asks again before it has room.
+local function noteRefusal(grant)
+  meta.sharedUntil = grant.waitMs and task.now + grant.waitMs or 0
+  if not grant.waitMs then return end
+  meta.sharedRank, meta.sharedAskedAt, meta.sharedBy = grant.rank, task.now, grant.refusedBy
+  meta.isSharedThrottled = grant.isThrottled and 1 or 0
+end
+
+-- Cuts a batch to what the worker has reserved from the task's shared limits. If it has not, the take `wants` that.
+local function underSharedLimits(take, rule, batch)
+  local wanted, rank, grant = math.min(batch.size, batch.count), select.rankOf(batch), take.grant
+  local urgent = rank == format.HIGH and buffers.countUrgent(batch.key or meta, wanted) or 0
+  take.grant = nil
+  batch.size = grant and math.min(batch.size, grant.count, urgent + grant.count - grant.urgent) or 0
+  if batch.size > 0 then return batch end
+  if task.now < math.min(meta.sharedUntil, meta.sharedAskedAt + ASK_AGAIN_MS) and rank >= meta.sharedRank then
+    return nil, math.min(meta.sharedUntil, select.nextUrgentAt(rule, rank))
+  end
+  -- What follows a batch is asked for in advance only if it cannot grow, and nothing is to be partitioned first.
+  if take.count == 0 or (wanted == rule.mostCount and not (rule.keyed and buffers.size(meta) > 0)) then
+    take.wants = { count = wanted, urgent = urgent, rank = rank, hasMore = batch.count > wanted or batch.key ~= nil }
+  end
+  return nil, task.now
+end
+
+local function waitUntil(at)
+  wake.blockUntil(at)
+  return nil, at
 end
 
 -- Gives the next batch that may start; or nothing, and when to look again.
-local function nextBatch(rule)
-  if meta.lockCount > 0 and takes.isLocked(takes.WHOLE_TASK) then
-    wake.blockUntil(format.NEVER)
-    return nil, format.NEVER
-  end
+local function nextBatch(take, rule)
+  if meta.lockCount > 0 and takes.isLocked(takes.WHOLE_TASK) then return waitUntil(format.NEVER) end
   local batch, dueAt = select.next(rule)
   if not batch then return nil, dueAt end
+  if meta.restUntil > task.now then return waitUntil(meta.restUntil) end
   local otherTake = rule.exclusive and not rule.keyed and call('HRANDFIELD', keys.takes)
   if otherTake then
     -- Its owner's version of the task lets batches run side by side, so that worker can take this one.
     wake.notify((takes.ownerOf(otherTake)))
     return nil, task.now + POLL_MS
   end
-  if not (rule.requestLimit or rule.batchLimit) then return batch end
-  dueAt, batch.size = limit.allowance(rule, math.min(rule.mostCount, batch.count))
-  if dueAt <= task.now then return batch end
-  wake.blockUntil(dueAt)
-  return nil, dueAt
+  if rule.rates then
+    dueAt, batch.size = limit.allowance(rule, nil, math.min(batch.size, batch.count))
+    if dueAt > task.now then return waitUntil(dueAt) end
+  end
+  if rule.sharedLimits then return underSharedLimits(take, rule, batch) end
+  return batch
 end
 
 -- The count and the size that a batch is likely to have.
@@ -74,8 +105,9 @@ local function addBatch(take, rule, batch, read, source)
   out[heading] = format.BATCH_MARK .. trigger .. (batch.key and ' ' .. batch.key.name or '')
   take.count, take.bytes, take.slots = take.count + count, take.bytes + bytes, take.slots - 1
 
-  local isLimited = rule.requestLimit or rule.batchLimit
-  if isLimited then limit.spend(rule, count, take.id) end
+  -- A take that any limit may count has one batch.
+  local isLimited = rule.rates or rule.sharedLimits or (batch.key and limit.mayHoldKeys(rule))
+  if isLimited then take.isLimited = limit.spend(rule, batch.key and batch.key.name, count) end
   if rule.exclusive then takes.lock(take.id, rule.keyed and batch.key.name or takes.WHOLE_TASK) end
   if take.count >= TAKE_COUNT or take.bytes >= TAKE_BYTES or isLimited or rule.exclusive then take.slots = 0 end
 end
@@ -98,7 +130,7 @@ end
 local function takeBatches(take, rule, args)
   wake.blockUntil(0)
   while true do
-    local batch, dueAt = nextBatch(rule)
+    local batch, dueAt = nextBatch(take, rule)
     if not batch then return dueAt end
     if take.slots == 0 then return task.now end
     local count, bytes = estimate(batch, rule)
@@ -127,17 +159,24 @@ function M.next(args)
   if meta.migration ~= 0 then return { dueInMs = POLL_MS, needs = 'migration' } end
   if rollback.holdsTakes(args.leaseMs) then return { dueInMs = POLL_MS } end
 
-  if meta.isPaused == 0 then lanes.catchUp() end
-  if select.startsPartition(rule) then
+  local grant = args.grant
+  if grant then noteRefusal(grant) end
+  select.catchUp(rule)
+  local usesGrant = grant and grant.count > 0 and buffers.topRank() >= grant.rank
+  if not usesGrant and select.startsPartition(rule) then
     reply.dueInMs, reply.take = 0, takeToPartition(id, rule, args.worker)
   elseif args.slots == 0 then
     reply.dueInMs = 0
   else
-    local take = { id = id, out = {}, count = 0, bytes = 0, oldest = format.NEVER, slots = args.slots }
+    local take = { id = id, out = {}, count = 0, bytes = 0, oldest = format.NEVER, slots = args.slots, grant = grant }
     local dueAt, neededMemory = takeBatches(take, rule, args)
-    reply.take = take.count > 0 and takes.open(id, rule, take.out, take.count, take.oldest) or nil
-    reply.dueInMs = wake.afterTake(args.worker, dueAt, take.count > 0 and not args.isAlert)
-    reply.neededMemory = neededMemory
+    reply.take = take.count > 0 and takes.open(take, rule) or nil
+    if take.wants and take.count == 0 then
+      reply.dueInMs = wake.expectBack(args.worker)
+    else
+      reply.dueInMs = wake.afterTake(args.worker, dueAt, take.count > 0 and not args.isAlert)
+    end
+    reply.neededMemory, reply.wants = neededMemory, take.wants
     if meta.partition ~= '' and lease.hasOrphan() then reply.needs = 'recovery' end
   end
   reply.progress = rollback.progress()

@@ -23,6 +23,9 @@ local call, meta = redis.call, task.meta
 -- The name of the lock on the whole task.
 M.WHOLE_TASK = format.MAIN_BUFFER
 
+-- The open requests of the take that is being partitioned, by serial, once a script has read them.
+local partitioned = nil
+
 -- Lua hashes every string that it makes, and a long join several times over, so only short pieces are joined, and only
 -- up to the size of its buffer.
 local function joinShort(out)
@@ -38,10 +41,10 @@ local function joinShort(out)
   return pieces
 end
 
--- A summary has the `count` of open requests, when the `oldest` became ready, the take's `serial`, and the two options
--- that decide how another worker ends it.
+-- A summary has the `count` of open requests, when the `oldest` became ready, the take's `serial`, the two options that
+-- decide how another worker ends it, and whether it `isLimited` by the task's or its key's rates.
 function M.saveSummary(id, take)
-  local options = (take.acksLate and 1 or 0) + (take.ignoreResult and 2 or 0)
+  local options = (take.acksLate and 1 or 0) + (take.ignoreResult and 2 or 0) + (take.isLimited and 4 or 0)
   call('HSET', keys.takes, id, string.format('%d %d %d %d', take.count, take.oldest, take.serial, options))
 end
 
@@ -51,8 +54,9 @@ local function parseSummary(text)
     count = tonumber(count),
     oldest = tonumber(oldest),
     serial = tonumber(serial),
-    acksLate = options == '1' or options == '3',
-    ignoreResult = options == '2' or options == '3',
+    acksLate = options % 2 == 1,
+    ignoreResult = options % 4 >= 2,
+    isLimited = options % 8 >= 4,
   }
 end
 
@@ -85,13 +89,15 @@ function M.toReply(id, take, pieces)
   return take
 end
 
-function M.open(id, rule, out, count, oldest, isPartition)
-  local take = { count = count, oldest = oldest, serial = task.serials(1) }
-  take.acksLate, take.ignoreResult = rule.acksLate, rule.ignoreResult
-  if isPartition then
+-- Stores a take that has its `id`, its text as `out`, its `count` and its `oldest`, and gives it for a worker.
+function M.open(take, rule)
+  local id = take.id
+  take.serial, take.acksLate, take.ignoreResult, take.spentAtMs =
+    task.serials(1), rule.acksLate, rule.ignoreResult, task.now
+  if take.isPartition then
     meta.partition, meta.partitionAt = id, task.now
   end
-  local pieces = joinShort(out)
+  local pieces = joinShort(take.out)
   bulk.write('RPUSH', keys.takeText .. id, pieces)
   M.saveSummary(id, take)
   return M.toReply(id, take, pieces)
@@ -145,18 +151,20 @@ function M.settled(id)
   return settled
 end
 
--- Gives the requests in a take's text, each with its `line`, its `lane`, its `serial` and its `index`.
+-- Gives the requests in a take's text, each with its `line`, its `lane`, its `serial`, its `index` and its `mark`.
 function M.requestsIn(pieces)
-  local requests, lane, serial = {}, nil, nil
+  local requests, lane, serial, mark = {}, nil, nil, nil
   for _, piece in ipairs(pieces) do
     for _, text in ipairs(line.split(piece)) do
       if text:find('\t', 1, true) then
-        requests[#requests + 1], serial = { line = text, lane = lane, serial = serial, index = #requests }, serial + 1
+        requests[#requests + 1], serial =
+          { line = text, lane = lane, serial = serial, index = #requests, mark = mark }, serial + 1
       elseif text:find('^%d') then
+        mark = text
         lane, serial = format.MAIN_BUFFER .. (text:match(',(%d+/)') or format.PLAIN_TAG), tonumber(text:match('^%d+'))
       elseif text:sub(1, 1) ~= format.BATCH_MARK then
         local request = parked.parse(text)
-        lane, serial = request.lane, request.serial
+        lane, serial, mark = request.lane, request.serial, text
       end
     end
   end
@@ -170,16 +178,34 @@ local function mentions(pieces, id)
   return false
 end
 
--- The requests that a worker is partitioning. No handler has them, so they count as waiting. Given an id, it gives none
--- unless that may be among them.
-function M.beingPartitioned(id)
-  local pieces = meta.partition ~= '' and call('LRANGE', keys.takeText .. meta.partition, '0', '-1')
-  if not pieces or (id and not mentions(pieces, id)) then return {} end
+local function partitionText()
+  return meta.partition ~= '' and call('LRANGE', keys.takeText .. meta.partition, '0', '-1') or {}
+end
+
+local function openIn(pieces)
   local open, settled = {}, M.settled(meta.partition)
   for _, request in ipairs(M.requestsIn(pieces)) do
     open[#open + 1] = not settled[request.index] and request or nil
   end
   return open
+end
+
+-- The requests that a worker is partitioning. No handler has them, so they count as waiting.
+function M.beingPartitioned()
+  return openIn(partitionText())
+end
+
+-- The one of those that has this id and serial, if any has.
+function M.findPartitioned(id, serial)
+  if not partitioned then
+    local pieces = partitionText()
+    if not mentions(pieces, id) then return nil end
+    partitioned = {}
+    for _, request in ipairs(openIn(pieces)) do
+      partitioned[request.serial] = request
+    end
+  end
+  return partitioned[serial]
 end
 
 -- Takes some of those away from the worker, which finds that out when it settles.
@@ -188,6 +214,7 @@ function M.withdraw(requests)
   local id, take = meta.partition, M.summary(meta.partition)
   for _, request in ipairs(requests) do
     call('HSET', keys.takeState .. id, 'ended:' .. request.index, '', 'isContested', '1')
+    if partitioned then partitioned[request.serial] = nil end
   end
   take.count = take.count - #requests
   M.saveSummary(id, take)

@@ -66,8 +66,8 @@ end
 function M.setRule(rule)
   if rule ~= M.ruleText then call('HSET', keys.meta, 'rule', rule) end
   M.ruleText, decodedRule = rule, nil
-  meta.maxWaiting = M.rule() and M.rule().maxWaiting or 0
-  meta.ruleRank = M.rule() and M.rule().rank or 0
+  local decoded = M.rule() or {}
+  meta.maxWaiting, meta.ruleRank, meta.quietMs = decoded.maxWaiting or 0, decoded.rank or 0, decoded.flushQuietMs or 0
 end
 
 -- The rank of a request whose caller gave it no priority.

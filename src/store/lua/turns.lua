@@ -179,10 +179,33 @@ local function firstBetween(key, from, before)
   return call('ZRANGEBYLEX', key, '[' .. from, '(' .. before, 'LIMIT', '0', '1')[1]
 end
 
+local function nameInTurn(bufferName, member)
+  return bufferName .. member:sub(#bufferName + format.SERIAL_DIGITS + 2)
+end
+
+local function getAll(names)
+  M.load(names)
+  for i, name in ipairs(names) do
+    names[i] = loaded[name]
+  end
+  return names
+end
+
+-- Up to `count` of a buffer's lanes of high priority.
+function M.urgent(bufferName, count)
+  M.save()
+  local before = '(' .. bufferName .. bulk.digits(format.NORMAL)
+  local found = call('ZRANGEBYLEX', keys.laneTurns, '[' .. bufferName, before, 'LIMIT', '0', bulk.digits(count))
+  for i, member in ipairs(found) do
+    found[i] = nameInTurn(bufferName, member)
+  end
+  return getAll(found)
+end
+
 -- The lane of a buffer whose turn it is, leaving out the plain one.
 function M.first(bufferName)
   local member = firstBetween(keys.laneTurns, bufferName, bufferName .. ':')
-  return member and M.get(bufferName .. member:sub(#bufferName + format.SERIAL_DIGITS + 2))
+  return member and M.get(nameInTurn(bufferName, member))
 end
 
 -- The age of a buffer's oldest request at each rank, leaving out the plain lane.
@@ -211,13 +234,8 @@ end
 function M.behind(isAside, count)
   M.save()
   local from = isAside and format.BAND or 0
-  local found =
-    call('ZRANGE', keys.laneDues, bulk.digits(from), bulk.digits(from + task.now), 'BYSCORE', 'LIMIT', '0', count)
-  M.load(found)
-  for i, name in ipairs(found) do
-    found[i] = loaded[name]
-  end
-  return found
+  local to = bulk.digits(from + task.now)
+  return getAll(call('ZRANGE', keys.laneDues, bulk.digits(from), to, 'BYSCORE', 'LIMIT', '0', count))
 end
 
 -- A lane's member of `laneList`, which orders all lanes by campaign. Those of the task's own buffer are first in each.

@@ -65,8 +65,9 @@ function M.unblock(isCertain)
   M.announce(task.now)
 end
 
-function M.isRateLimited()
-  return meta.busyUntil > task.now and meta.busyUntil < format.NEVER
+-- Until when a batch that is due waits for the task's rates, if one does.
+function M.limitedUntil()
+  return meta.busyUntil > task.now and meta.busyUntil < format.NEVER and meta.busyUntil
 end
 
 -- For a worker that cannot act on a wake or its timer.
@@ -79,6 +80,14 @@ end
 function M.retire(worker)
   call('ZREM', keys.idle, worker)
   M.restart()
+end
+
+-- Ends a take after which the worker asks a shared limit and comes straight back, so no other need be woken. If it
+-- does not come, the task is soon overdue. Gives its wait.
+function M.expectBack(worker)
+  call('ZREM', keys.idle, worker)
+  meta.timerAt, meta.keeper = math.min(meta.timerAt, task.now), ''
+  return 0
 end
 
 -- Ends a take: leaves someone in charge of the next flush, and gives this worker's wait, if it is to set a timer.

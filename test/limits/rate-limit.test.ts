@@ -1,13 +1,10 @@
 import { expect, onTestFinished, test } from 'vitest';
+import { HOUR_MS, shiftClock, startTask } from '../engine/support.js';
 import { range, recorder, sendAll, serve, useRedis } from '../support/harness.js';
+import { keyNamed } from '../worker-faults/stage.js';
+import { busiest } from './support.js';
 
 const redis = useRedis();
-
-/** The most that started in any one second. */
-function busiestSecond(batches, weigh = (batch) => batch.values.length) {
-  const inWindow = (from) => batches.filter(({ atMs }) => atMs >= from && atMs < from + 1000);
-  return Math.max(...batches.map(({ atMs }) => inWindow(atMs).reduce((sum, batch) => sum + weigh(batch), 0)));
-}
 
 test('four workers under 20 a minute start 20 in all', async () => {
   const seen = recorder();
@@ -24,7 +21,7 @@ test.each([10, 30, 60, 100])(
     const task = await serve(redis, { flushEvery, rateLimit: { requests: '100/s' } }, seen.handler, 4);
     await sendAll(task, range(1000));
     await expect.poll(() => seen.values().length).toBeGreaterThanOrEqual(300);
-    expect(busiestSecond(seen.batches)).toBe(100);
+    expect(busiest(seen.batches)).toBe(100);
     // Whole batches, and one short one for each window where they leave a gap.
     expect(new Set(seen.sizes())).toEqual(new Set([flushEvery, 100 % flushEvery || flushEvery]));
     expect(seen.sizes().filter((size) => size < flushEvery).length).toBeLessThanOrEqual(3);
@@ -36,7 +33,7 @@ test('there is no burst at the edge of a window', async () => {
   const task = await serve(redis, { flushEvery: 1, rateLimit: { requests: '10/s' } }, seen.handler, 2);
   await task.delay('opens the window');
   await (await sendAll(task, range(20), { countdown: 0.9 })).get();
-  expect(busiestSecond(seen.batches)).toBe(10);
+  expect(busiest(seen.batches)).toBe(10);
 });
 
 test('limits on requests and on batches both hold, under keys too', async () => {
@@ -48,7 +45,7 @@ test('limits on requests and on batches both hold, under keys too', async () => 
     rateLimit: { requests: '50/s', batches: '4/s' },
   };
   await (await sendAll(await serve(redis, options, seen.handler, 2), range(40))).get();
-  expect(busiestSecond(seen.batches, () => 1)).toBe(4);
+  expect(busiest(seen.batches, 1000, () => 1)).toBe(4);
 });
 
 test('splits count against the limit', async () => {
@@ -58,7 +55,7 @@ test('splits count against the limit', async () => {
   const task = await serve(redis, { flushEvery: 4, splitOnError: true, rateLimit: { batches: '3/s' } }, seen.handler);
   await (await sendAll(task, range(12))).settled();
   expect(seen.batches).toHaveLength(7);
-  expect(busiestSecond(seen.batches, () => 1)).toBe(3);
+  expect(busiest(seen.batches, 1000, () => 1)).toBe(3);
 });
 
 test('requests that expired or were revoked spend none of the limit', async () => {
@@ -80,4 +77,30 @@ test('a batch that starts late is counted once, from when it starts', async () =
   const { results } = await sendAll(task, range(2));
   await results[0].get({ timeout: 20 });
   expect(await task.status()).toMatchObject({ rateLimited: true, waiting: 1 });
+});
+
+test('every rate of a list holds, and each window slides', async () => {
+  const { task, values } = await startTask(redis, { flushEvery: 1, rateLimit: { requests: ['3/8m', '5/d'] } });
+  await sendAll(task, range(20));
+  for (const [hours, count, restHours] of [
+    [0, 3, 0],
+    [1, 5, 23],
+    [26, 8, 0],
+  ]) {
+    await shiftClock(redis, hours * HOUR_MS);
+    await expect.poll(() => task.status()).toMatchObject({ rateLimited: true, waiting: 20 - count, running: 0 });
+    const { resting } = await task.status();
+    expect(resting).toMatchObject({ reason: 'rateLimit', limit: null });
+    expect(Math.round((resting.until - Date.now()) / HOUR_MS - hours)).toBe(restHours);
+    expect(values()).toEqual(range(count));
+  }
+});
+
+test("a day's window takes bounded memory, whatever its count", async () => {
+  const { task } = await startTask(redis, { flushEvery: 1, rateLimit: { requests: '1000000/d' } });
+  for (const step of range(300)) {
+    await shiftClock(redis, step * 280_000);
+    await (await sendAll(task, range(3))).get();
+  }
+  expect(await redis.client.strlen(keyNamed('meter'))).toBeLessThan(1_500);
 });

@@ -1,4 +1,4 @@
-import { deferred } from '../batch/deferred.js';
+import { deferred } from './deferred.js';
 
 const RETRY_MS = 500;
 

@@ -1,0 +1,99 @@
+import { OptionError } from '../batch/errors.js';
+import {
+  aboutLimit,
+  checkOverride,
+  DEFINITION,
+  type LimitDefinition,
+  type Rate,
+  type RateOptions,
+  type SharedLimit,
+  spellWindow,
+} from '../batch/rates.js';
+import type { Broker } from '../store/broker.js';
+import { PACING, type StoredWindow, steerLimit } from '../store/limits.js';
+import { steer } from '../store/scripts.js';
+import type { PendingCalls } from './pending-calls.js';
+
+/** How much of one window of a limit is used. */
+export interface WindowStatus {
+  of: 'requests' | 'batches';
+  rate: Rate;
+  /** The most that may start in the window, and how many have. */
+  count: number;
+  used: number;
+  /** When more of it is free than now, or null if none of it is used. */
+  freeAt: Date | null;
+}
+
+/** Where a shared limit stands. */
+export interface LimitStatus {
+  name: string;
+  windows: WindowStatus[];
+  reserve: number;
+  /** Some of its rates come from `set()`. */
+  overridden: boolean;
+  /** When the rest that a `throttle()` asked for ends, or null if there is none. */
+  throttledUntil: Date | null;
+  /** The tasks that have a batch waiting for it. */
+  waiting: string[];
+}
+
+/** A limit that tasks share, across all workers and Cluster slots. Give it to a task as its `rateLimit`. */
+export class Limit implements SharedLimit {
+  /** @internal */
+  readonly [DEFINITION]: LimitDefinition | undefined;
+  readonly #broker: Broker | undefined;
+  readonly #pending: PendingCalls;
+
+  /** @internal */
+  constructor(
+    broker: Broker | undefined,
+    pending: PendingCalls,
+    readonly name: string,
+    definition?: LimitDefinition,
+  ) {
+    this[DEFINITION] = definition;
+    this.#broker = broker;
+    this.#pending = pending;
+  }
+
+  /** Overrides the code's rates for requests, for batches or for both, on every worker, until it is given `null`. */
+  async set(rates: RateOptions | null): Promise<void> {
+    const args = { action: 'override' as const, definition: this[DEFINITION] };
+    const override = checkOverride(`${aboutLimit(this.name)}: set()`, rates);
+    await this.#operate('set()', async (broker) => {
+      const store = broker.limitStore(this.name);
+      const { waiting } = await store.run(steerLimit, { ...args, rates: override }, { replicated: true });
+      await broker.listLimit(this.name);
+      await Promise.all(tasksOf(waiting).map((task) => broker.store(task).run(steer, { action: 'ask' })));
+    });
+  }
+
+  /** What is used of each window, and when more is free. */
+  async status(): Promise<LimitStatus> {
+    const { nowMs, windows, reserve, isOverridden, restMs, waiting } = await this.#operate('status()', (broker) =>
+      broker.limitStore(this.name).run(steerLimit, { action: 'read', definition: this[DEFINITION] }),
+    );
+    const after = (ms: number | undefined): Date | null => (ms === undefined ? null : new Date(nowMs + ms));
+    return {
+      name: this.name,
+      windows: windows.map((json) => {
+        const { of, rate, used, freeInMs }: StoredWindow = JSON.parse(json);
+        return { of, rate: spellWindow(rate), count: rate.count, used, freeAt: after(freeInMs) };
+      }),
+      reserve,
+      overridden: isOverridden,
+      throttledUntil: after(restMs),
+      waiting: tasksOf(waiting),
+    };
+  }
+
+  #operate<T>(use: string, operation: (broker: Broker) => Promise<T>): Promise<T> {
+    if (!this.#broker) throw new OptionError(`${aboutLimit(this.name)}: ${use} needs Redis, and this app is eager.`);
+    return this.#pending.track(operation(this.#broker));
+  }
+}
+
+function tasksOf(askers: readonly string[]): string[] {
+  return [...new Set(askers.map((name) => (name.endsWith(PACING) ? name.slice(0, -PACING.length) : name)))].sort();
+}

@@ -1,0 +1,170 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { Definition } from '../batch/definition.js';
+import type { Envelope } from '../batch/envelope.js';
+import { SheafError } from '../batch/errors.js';
+import { bufferOfKey } from '../batch/outcome.js';
+import { HIGH } from '../batch/priority.js';
+import type { LimitDefinition } from '../batch/rates.js';
+import { FOREVER } from '../broker/deadlines.js';
+import { NoReplyError } from '../broker/faults.js';
+import type { Broker } from '../store/broker.js';
+import { giveBack, PACING, reserve, type Share, type Spent, steerLimit } from '../store/limits.js';
+import { type Grant, pace, refund, throttle, type Wants } from '../store/scripts.js';
+import type { RunOptions, TaskStore } from '../store/task-store.js';
+
+/** What a batch has spent: of each shared limit, and when, of the task's and its key's rates. */
+export interface Spending {
+  shared: Map<LimitDefinition, Spent>;
+  ownAtMs?: number;
+}
+
+/** The answer of a task's shared limits. Unless it has a count, it has spent nothing. */
+export interface Reservation extends Spending {
+  grant: Grant;
+}
+
+const PATIENTLY = { deadline: FOREVER, replicated: true };
+// A rate may be raised meanwhile.
+const LONGEST_SLEEP_MS = 5_000;
+const NOTHING: Share = { count: 0, urgent: 0 };
+
+/**
+ * A worker's dealings with the limits of one task. The task's own rates are counted by its take. A shared limit may be
+ * on another node, so it is reserved before the take, and what the take did not use is given back after.
+ */
+export class Limits {
+  constructor(
+    private readonly task: Definition,
+    private readonly broker: Broker,
+    private readonly store: TaskStore,
+    private readonly rule: string,
+  ) {}
+
+  /** Stores the definitions of the shared limits, so that they can be shown and set without the code. */
+  async define(): Promise<void> {
+    for (const definition of this.task.sharedLimits) {
+      await this.broker.limitStore(definition.name).run(steerLimit, { action: 'define', definition });
+      await this.broker.listLimit(definition.name);
+    }
+  }
+
+  /**
+   * Reserves as much of a batch as every shared limit allows now.
+   * @param taken For a batch that is taken already: what it has spent and is to spend anew.
+   */
+  async reserve(wants: Wants, taken?: Spending): Promise<Reservation> {
+    const shared = new Map<LimitDefinition, Spent>();
+    const asker = this.task.name + (taken ? PACING : '');
+    let { count, urgent } = wants;
+    for (const definition of this.task.sharedLimits) {
+      const store = this.broker.limitStore(definition.name);
+      const args = { ...wants, definition, task: asker, count, urgent, isExact: taken !== undefined };
+      const replaced = taken?.shared.get(definition);
+      taken?.shared.delete(definition);
+      const reply = await replacing(replaced, (replaces, options) =>
+        store.run(reserve, { ...args, replaces }, options),
+      );
+      ({ count, urgent } = reply);
+      if (count > 0) {
+        shared.set(definition, { count, urgent, atMs: reply.atMs });
+        continue;
+      }
+      const { waitMs, isThrottled } = reply;
+      await this.#giveBack(shared, NOTHING, asker, waitMs);
+      return {
+        shared: new Map(),
+        grant: { count, urgent, rank: wants.rank, waitMs, isThrottled, refusedBy: definition.name },
+      };
+    }
+    return { shared, grant: { count, urgent, rank: wants.rank } };
+  }
+
+  /** Gives back what was spent on `taken` requests, apart from those that are `kept` to run. */
+  settle(spending: Spending, key: string | undefined, taken: number, kept: readonly Envelope[]): void {
+    void this.#giveBack(spending.shared, shareOf(kept), this.task.name);
+    if (spending.ownAtMs === undefined || kept.length === taken) return;
+    const args = {
+      rule: this.rule,
+      buffer: bufferIf(key),
+      startAtMs: spending.ownAtMs,
+      spent: taken,
+      kept: kept.length,
+    };
+    this.store.run(refund, args, { once: true }).catch(() => {});
+  }
+
+  /**
+   * Waits until every limit allows one more call of the handler, and counts it.
+   * @param late What the call was counted with, if it starts too long after that.
+   */
+  async pace(
+    key: string | undefined,
+    envelopes: readonly Envelope[],
+    signal: AbortSignal,
+    late?: Spending,
+  ): Promise<void> {
+    const share = shareOf(envelopes);
+    const taken: Spending = late ?? { shared: new Map() };
+    for (;;) {
+      // It goes ahead of every batch that is not taken yet, or a backlog would always get there first.
+      const { shared, grant } = await this.reserve({ ...share, rank: HIGH - 1, hasMore: false }, taken);
+      let { waitMs } = grant;
+      if (grant.count > 0) {
+        const [args, replaced] = [{ rule: this.rule, buffer: bufferIf(key), count: share.count }, taken.ownAtMs];
+        taken.ownAtMs = undefined;
+        ({ waitMs } = await replacing(replaced, (replacesAtMs, options) =>
+          this.store.run(pace, { ...args, replacesAtMs }, options),
+        ));
+        if (waitMs === 0) return;
+        await this.#giveBack(shared, NOTHING, this.task.name + PACING, waitMs);
+      }
+      if (waitMs === undefined) throw new SheafError(`${this.task.where}: a rate is now below the size of this batch.`);
+      await sleep(Math.min(waitMs, LONGEST_SLEEP_MS), undefined, { signal });
+    }
+  }
+
+  /** Rests one key; or the task, and every task that shares a limit with it. */
+  async throttle(restMs: number, key: string | undefined): Promise<void> {
+    const limits = key === undefined ? this.task.sharedLimits : [];
+    await Promise.all([
+      this.store.run(throttle, { restMs, buffer: bufferIf(key) }, PATIENTLY),
+      ...limits.map(({ name }) =>
+        this.broker.limitStore(name).run(steerLimit, { action: 'throttle', restMs }, PATIENTLY),
+      ),
+    ]);
+  }
+
+  // It is sent once, since a copy would give back too much. One that is lost costs only part of a window.
+  async #giveBack(shared: Spending['shared'], kept: Share, task: string, backInMs?: number): Promise<void> {
+    const calls = Array.from(shared, async ([definition, spent]) => {
+      if (spent.count === kept.count) return;
+      shared.set(definition, { ...kept, atMs: spent.atMs });
+      await this.broker.limitStore(definition.name).run(giveBack, { task, spent, kept, backInMs }, { once: true });
+    });
+    await Promise.allSettled(calls);
+  }
+}
+
+/** Makes a call that also takes back an earlier spending. A copy must not do that again, so one goes without it. */
+async function replacing<Replaced, Reply>(
+  replaced: Replaced | undefined,
+  call: (replaced: Replaced | undefined, options: RunOptions) => Promise<Reply>,
+): Promise<Reply> {
+  try {
+    if (replaced !== undefined) return await call(replaced, { ...PATIENTLY, once: true });
+  } catch (error) {
+    if (!(error instanceof NoReplyError)) throw error;
+  }
+  return call(undefined, PATIENTLY);
+}
+
+function shareOf(envelopes: readonly Envelope[]): Share {
+  return {
+    count: envelopes.length,
+    urgent: envelopes.filter(({ origin }) => origin.tag.startsWith(String(HIGH))).length,
+  };
+}
+
+function bufferIf(key: string | undefined): string | undefined {
+  return key === undefined ? undefined : bufferOfKey(key);
+}
