@@ -1,85 +1,21 @@
 // What the manual says of one task's requests, in memory. It never chooses a batch: it is told of each, and rules.ts
-// says whether that batch was allowed.
+// says whether that batch was allowed. What is done to campaigns is in campaigns.ts.
 //
 // Its clock counts whole days. The real time that a run takes, and an hour by which Redis's clock is wrong, are then
 // too small to decide whether a wait is over.
-
-export const RESULT_DAYS = 3;
-
-/** The options with which one worker serves the task. */
-export interface Options {
-  flushEvery: number;
-  intervalDays: number;
-  isKeyed: boolean;
-  exclusive: boolean;
-  acksLate: boolean;
-  maxRetries: number;
-  retryDays: number;
-}
-
-/** One call. Its serial is unique, and its id is not. */
-export interface Call {
-  serial: number;
-  /** An own id, or the model's name for an id that Sheaf makes. */
-  id: string;
-  key: string;
-  countdownDays?: number;
-  etaDay?: number;
-  expiresAfterDays?: number;
-  expiresOnDay?: number;
-  ignoreResult?: boolean;
-}
-
-export type Outcome =
-  | { kind: 'resolve'; value?: number }
-  | { kind: 'reject'; error: string; mayHaveRun?: boolean }
-  | { kind: 'retry'; error?: string; countdownDays?: number }
-  | { kind: 'release' };
-
-export interface Request extends Call {
-  retries: number;
-  readyDay: number;
-  /** Where its age starts, which a retry does not change. */
-  firstReadyDay: number;
-  expiryDay: number;
-  /** Its place among the requests that became ready on one day. That of a delayed one is not known. */
-  turn?: number;
-  /**
-   * Where it waits. While workers disagree about `groupBy`, it may or may not have been filed under its key. No order
-   * is asked of a request whose place is unsure, and it does not count towards `flushEvery`.
-   */
-  buffer: 'shared' | 'keyed' | 'unsure';
-  /** A `flush()` makes waiting requests due. It may also apply to those that come back later. */
-  flush?: 'applies' | 'may apply';
-  /** The id of the batch that it is running in. */
-  batch?: string;
-  isRevoked?: boolean;
-}
-
-export interface Batch {
-  id: string;
-  worker: number;
-  key: string | undefined;
-  serials: number[];
-}
-
-/** What `peek()` gives. An error is its message, or its name if it is one of Sheaf's. */
-export interface Peek {
-  state: string;
-  stage?: string;
-  dueDay?: number;
-  value?: unknown;
-  error?: string;
-}
-
-export interface Letter {
-  request: Request;
-  error: string;
-  mayHaveRun: boolean;
-  superseded: boolean;
-  /** Its id has failed again since, so it is listed as `id#suffix`. */
-  hasSuffix: boolean;
-}
+import type { Priority } from 'sheaf';
+import {
+  type Batch,
+  type Call,
+  type Callback,
+  type Campaign,
+  type Letter,
+  type Options,
+  type Outcome,
+  type Peek,
+  RESULT_DAYS,
+  type Request,
+} from './terms.js';
 
 const REVOKED: Peek = { state: 'REVOKED', error: 'RevokedError' };
 
@@ -97,6 +33,12 @@ export class Model {
   claims = new Map<string, number>();
   buffer: Request['buffer'] = 'unsure';
   turns = 0;
+  /** The task's priority, which a caller learns from its workers. */
+  priority: Priority = 'normal';
+  /** The campaigns that have not expired, oldest first. */
+  campaigns: Campaign[] = [];
+  campaignsMade = 0;
+  callbacks: Callback[] = [];
 
   clone(): Model {
     return Object.assign(new Model(), structuredClone({ ...this }));
@@ -109,6 +51,15 @@ export class Model {
 
   inStage(stage: 'running' | 'delayed' | 'waiting'): Request[] {
     return this.requests.filter((request) => this.stageOf(request) === stage);
+  }
+
+  /** The waiting requests that a batch may have: all but those of paused campaigns. */
+  takeable(): Request[] {
+    return this.inStage('waiting').filter((request) => !this.campaignOf(request)?.isPaused);
+  }
+
+  campaignOf({ campaignNumber }: Request): Campaign | undefined {
+    return this.campaigns.find(({ number }) => number === campaignNumber);
   }
 
   openIn(batchId: string): Request[] {
@@ -139,19 +90,25 @@ export class Model {
       // The manual does not say whether the state RETRY expires as a result does.
       return (isKept ? [retry] : [pending, retry]).map((peek) => ({ ...peek, ...place }));
     }
+    const outcome = this.outcomeOf(id);
+    if (outcome) return [outcome];
     const letter = this.letters.find((letter) => letter.request.id === id && !letter.superseded);
     const gone = letter ? { state: 'FAILURE', error: letter.error } : { state: 'PENDING', stage: 'unknown' };
     if (!isKept) return [gone];
     return result.isOptional ? [result.peek, gone] : [result.peek];
   }
 
+  isTaken(id: string): boolean {
+    return Boolean(this.find(id) ?? this.outcomeOf(id)) || (this.claims.get(id) ?? 0) > this.today;
+  }
+
   /** Gives whether the call was a duplicate. */
-  send(call: Call): boolean {
-    if (this.find(call.id) || (this.claims.get(call.id) ?? 0) > this.today) return true;
+  send(call: Call, campaign?: Campaign): boolean {
+    if (this.isTaken(call.id)) return true;
     const isDelayed = call.etaDay !== undefined || call.countdownDays !== undefined;
     const readyDay = Math.max(this.today, call.etaDay ?? this.today + (call.countdownDays ?? 0));
     const expiryDay = call.expiresOnDay ?? this.today + (call.expiresAfterDays ?? Infinity);
-    this.admit(call, readyDay, expiryDay, isDelayed ? undefined : this.turns++);
+    this.admit(call, campaign, readyDay, expiryDay, isDelayed ? undefined : this.turns++);
     return false;
   }
 
@@ -160,10 +117,12 @@ export class Model {
     for (const request of this.requests.filter(({ serial }) => batch.serials.includes(serial))) {
       request.batch = batch.id;
       request.flush &&= 'may apply';
+      request.sharedFlush &&= 'may apply';
     }
   }
 
-  expire(request: Request): void {
+  /** Ends a request that has expired, or whose campaign is cancelled. */
+  drop(request: Request): void {
     this.finish(request, REVOKED);
   }
 
@@ -180,6 +139,8 @@ export class Model {
       this.fail(request, outcome.error ?? 'MaxRetriesError');
     } else if (request.isRevoked) {
       this.finishRevoked(request);
+    } else if (this.campaignOf(request)?.endsAs === 'cancelled') {
+      this.drop(request);
     } else if (outcome.kind === 'retry') {
       request.retries++;
       request.readyDay = this.today + (outcome.countdownDays ?? retryDays);
@@ -206,6 +167,8 @@ export class Model {
       return false;
     }
     this.finishRevoked(request);
+    // The manual does not say whether a lane keeps its turn when a request is taken out of it.
+    this.forgetTurns();
     // A worker may be holding an expired request in order to end it.
     return this.hasExpired(request) ? undefined : true;
   }
@@ -224,13 +187,22 @@ export class Model {
   }
 
   replay(letters: Letter[], includeMayHaveRun: boolean): { retried: number; skipped: number } {
-    const replayed = letters.filter((letter) => !letter.superseded && (includeMayHaveRun || !letter.mayHaveRun));
+    const replayed = letters.filter(
+      ({ request, superseded, mayHaveRun }) =>
+        !superseded && (includeMayHaveRun || !mayHaveRun) && this.campaignOf(request)?.endsAs !== 'cancelled',
+    );
     this.remove(replayed);
     // The manual gives no order to the requests of one replay.
     const turn = this.turns++;
     for (const { request } of replayed) {
       const lifeDays = (request.expiresAfterDays ?? Infinity) - (request.countdownDays ?? 0);
-      this.admit(request, this.today, this.today + lifeDays, turn);
+      const campaign = this.campaignOf(request);
+      campaign?.outcomes.delete(request.id);
+      if (campaign?.endedDay !== undefined) {
+        campaign.endedDay = undefined;
+        campaign.round++;
+      }
+      this.admit(request, campaign, this.today, this.today + lifeDays, turn);
     }
     return { retried: replayed.length, skipped: letters.length - replayed.length };
   }
@@ -242,6 +214,7 @@ export class Model {
 
   startWorker(worker: number, options: Options): void {
     this.workers.set(worker, { ...options, isLive: true });
+    this.priority = options.priority ?? 'normal';
     this.followGroupBy();
   }
 
@@ -249,6 +222,8 @@ export class Model {
   stopWorker(worker: number, isCutOff: boolean): void {
     const options = this.optionsOf(worker);
     options.isLive = false;
+    // A worker that stops hands back a take that it has not started, and that take has used turns.
+    this.forgetTurns();
     this.followGroupBy();
     if (!isCutOff) return;
     const lost: Outcome = options.acksLate
@@ -260,6 +235,10 @@ export class Model {
       if (batches.length > 1) for (const request of this.openIn(id)) request.buffer = 'unsure';
       this.endBatch(id, lost);
     }
+  }
+
+  forgetTurns(): void {
+    for (const request of this.requests) request.passedBy = [];
   }
 
   private followGroupBy(): void {
@@ -274,24 +253,43 @@ export class Model {
     return this.requests.find((request) => request.id === id);
   }
 
+  private outcomeOf(id: string): Peek | undefined {
+    return this.campaigns.find(({ outcomes }) => outcomes.has(id))?.outcomes.get(id);
+  }
+
   /** The one way in. */
-  private admit(call: Call, readyDay: number, expiryDay: number, turn: number | undefined): void {
+  private admit(
+    call: Call,
+    campaign: Campaign | undefined,
+    readyDay: number,
+    expiryDay: number,
+    turn: number | undefined,
+  ): void {
     for (const letter of this.letters) letter.superseded ||= letter.request.id === call.id;
     this.results.delete(call.id);
-    const fresh = { retries: 0, firstReadyDay: readyDay, flush: undefined, isRevoked: false };
-    this.requests.push({ ...call, ...fresh, readyDay, expiryDay, turn, buffer: this.buffer });
+    const fresh = { retries: 0, firstReadyDay: readyDay, flush: undefined, sharedFlush: undefined, isRevoked: false };
+    const lane = { priority: call.priority ?? campaign?.priority ?? this.priority, campaignNumber: campaign?.number };
+    const place = { turn, buffer: this.buffer, passedBy: [], wasPaused: campaign?.isPaused };
+    this.requests.push({ ...call, ...fresh, ...lane, ...place, readyDay, expiryDay });
   }
 
   /** The one way out. */
   private finish(request: Request, result: Peek): void {
     this.requests = this.requests.filter((other) => other !== request);
-    this.claims.set(request.id, this.today + RESULT_DAYS);
-    this.store(request, result);
+    const campaign = this.campaignOf(request);
+    if (campaign) {
+      campaign.outcomes.set(request.id, request.ignoreResult ? { ...result, value: undefined } : result);
+      this.results.delete(request.id);
+    } else {
+      this.claims.set(request.id, this.today + RESULT_DAYS);
+      this.store(request, result);
+    }
   }
 
   /** The manual does not say whether `revoke()` leaves a result under `ignoreResult`. */
   private finishRevoked(request: Request): void {
     this.finish(request, REVOKED);
+    if (this.campaignOf(request)) return;
     const isOptional = request.ignoreResult === true;
     this.results.set(request.id, { peek: REVOKED, untilDay: this.today + RESULT_DAYS, isOptional });
   }

@@ -1,11 +1,13 @@
 // Runs some seeds side by side, each on a task of its own. Starting a worker starts a thread, so the seeds share
 // their workers, and all meet a deploy at the same step. Each seed draws which workers serve it, and with what options.
 import type { Redis } from 'ioredis';
-import { App, type Worker } from 'sheaf';
+import { App, type CampaignEnding, type Worker } from 'sheaf';
 import { Random } from '../chaos/random.js';
-import { RESULT_DAYS } from './model.js';
-import { chance, optionsSource, show } from './steps.js';
-import { type Args, DAY_SECONDS, Subject } from './subject.js';
+import { CALLBACK_TASK } from './campaign-subject.js';
+import { chance, featuresOf, optionsSource, show } from './draw.js';
+import { type Args, DAY_SECONDS } from './real.js';
+import { Subject } from './subject.js';
+import { RESULT_DAYS } from './terms.js';
 import { Trial } from './trial.js';
 
 export interface Plan {
@@ -37,12 +39,12 @@ const LEASE_SECONDS = 24 * DAY_SECONDS;
 export async function runRound(url: string, redis: Redis, seeds: number[], plan: Plan): Promise<Trial[]> {
   const members = new Map<number, Member>();
   const lastWorker = LIVE_WORKERS + Math.ceil(plan.steps / STEPS_BETWEEN_DEPLOYS) - 2;
-  const caller = makeApp();
+  const [caller, listener] = [makeApp(), makeApp()];
   const hasFreeSlot = (worker: number): boolean => Number(members.get(worker)?.freeSlots) > 0;
   const entries = seeds.map((seed) => {
     const random = new Random(`${seed}/workers`);
     const trial = new Trial(seed, new Subject(caller, redis, `seed-${seed}`), plan.patience * 1000, hasFreeSlot);
-    return { trial, random, drawOptions: optionsSource(random) };
+    return { trial, random, drawOptions: optionsSource(random, featuresOf(seed)) };
   });
   const trials = entries.map(({ trial }) => trial);
 
@@ -53,6 +55,13 @@ export async function runRound(url: string, redis: Redis, seeds: number[], plan:
       for (const trial of named.length > 0 ? named : trials) trial.fail(`an error was logged: ${message}`);
     };
     return new App({ broker: url, resultExpires: RESULT_DAYS * DAY_SECONDS, logger: { warn() {}, error } });
+  }
+
+  async function listenForCallbacks(): Promise<void> {
+    listener.task(CALLBACK_TASK, { ignoreResult: true }, ({ task, ...ending }: CampaignEnding, owner: string) => {
+      trials.find(({ subject }) => subject.task.name === task)?.subject.campaigns.callbacks.push([ending, owner]);
+    });
+    await listener.worker().start();
   }
 
   async function start(number: number): Promise<void> {
@@ -106,6 +115,7 @@ export async function runRound(url: string, redis: Redis, seeds: number[], plan:
   }
 
   try {
+    await listenForCallbacks();
     for (let number = 0; number < LIVE_WORKERS; number++) await start(number);
     for (let from = 0, oldest = 0; from < plan.steps; from += STEPS_BETWEEN_DEPLOYS) {
       if (from > 0) {
@@ -117,7 +127,7 @@ export async function runRound(url: string, redis: Redis, seeds: number[], plan:
     await Promise.all(trials.map((trial) => trial.drain()));
   } finally {
     for (const { subject } of trials) subject.abandon();
-    await Promise.all([caller, ...[...members.values()].map(({ app }) => app)].map((app) => app.close()));
+    await Promise.all([caller, listener, ...[...members.values()].map(({ app }) => app)].map((app) => app.close()));
   }
   return trials;
 }

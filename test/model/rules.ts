@@ -1,54 +1,79 @@
-// What workers may do, and what they must. The rest is left to the engine: which worker takes, which due key goes
-// first, and whether a buffer is flushed when it is due for only some of the workers.
-import type { Batch, Model, Options, Request } from './model.js';
+// What workers may do, and what they must. The rest is left to the engine: which worker takes, which of two equally
+// urgent keys goes first, and whether a buffer is flushed when it is due for only some of the workers.
+import { tend } from './campaigns.js';
+import type { Model } from './model.js';
+import { isEveryPlaceKnown, isMoreUrgent, noteTurns, objectionToOrder, shareBuffer } from './order.js';
+import type { Batch, Options, Request } from './terms.js';
 
-/** Something that a worker did of its own accord. `retries` has an entry for each request of the batch. */
-export type Sighting = { kind: 'batch'; batch: Batch; retries: number[] } | { kind: 'expired'; serial: number };
+/** What a handler was told of one request. */
+interface Told {
+  retries: number;
+  campaign: string | undefined;
+}
+
+/** Something that a worker did of its own accord. `told` has an entry for each request of the batch. */
+export type Sighting = { kind: 'batch'; batch: Batch; told: Told[] } | { kind: 'expired'; serial: number };
 
 /** The engine and the model disagree. */
 export class Difference extends Error {}
 
 /** Tells the model what workers did, in an order in which all of it is allowed. It throws if there is none. */
 export function follow(model: Model, sightings: Sighting[]): void {
-  // Two workers' handlers need not start in the order of their takes.
   let left = sightings.filter((sighting) => sighting.kind === 'batch');
+  // Two workers' handlers need not start in the order of their takes, and then nobody knows whose turn it is.
+  const isOrderKnown = new Set(left.map(({ batch }) => batch.worker)).size <= 1;
+  if (!isOrderKnown) model.forgetTurns();
   while (left[0]) {
-    const next = left.find(({ batch, retries }) => !objectionTo(model, batch, retries));
-    const { batch, retries } = next ?? left[0];
-    if (!next) throw new Difference(`the batch [${batch.serials}] ${objectionTo(model, batch, retries)}`);
+    const next = left
+      .slice(0, isOrderKnown ? 1 : undefined)
+      .find(({ batch, told }) => !objectionTo(model, batch, told));
+    const { batch, told } = next ?? left[0];
+    if (!next) throw new Difference(`the batch [${batch.serials}] ${objectionTo(model, batch, told)}`);
+    if (isOrderKnown)
+      noteTurns(
+        model,
+        batch.serials.map((serial) => withSerial(model, serial) as Request),
+      );
     model.take(batch);
     left = left.filter((sighting) => sighting !== next);
   }
   for (const { serial } of sightings.filter((sighting) => sighting.kind === 'expired')) {
-    const request = model.requests.find((request) => request.serial === serial);
+    const request = withSerial(model, serial);
     if (!request) continue;
     if (request.batch !== undefined) throw new Difference(`request ${serial} was dropped while it ran`);
     if (!model.hasExpired(request)) throw new Difference(`request ${serial} was dropped before it had expired`);
-    model.expire(request);
+    model.drop(request);
+    model.forgetTurns();
   }
+  tend(model);
 }
 
 /** Throws if a buffer is due for every live worker and no lock is in its way. Call it only if a slot is free. */
 export function checkNothingIsDue(model: Model): void {
   if (model.isPaused) return;
-  const live = model.liveOptions();
-  const waiting = model.inStage('waiting');
+  const due = dueBuffer(model, model.takeable(), model.liveOptions());
+  if (due) throw new Difference(`the requests [${due.map(({ serial }) => serial)}] are due, and no worker takes them`);
+}
+
+/** Finds requests, among those given, that are certain to make a buffer due for all these workers, and are not locked. */
+function dueBuffer(model: Model, waiting: Request[], workers: Options[]): Request[] | undefined {
   for (const request of waiting) {
     const buffer = waiting.filter((other) => other === request || shareBuffer(request, other));
     const mayBeLocked = model.batches.some(
       ({ worker, key }) =>
-        [model.optionsOf(worker), ...live].some(({ exclusive }) => exclusive) &&
+        [model.optionsOf(worker), ...workers].some(({ exclusive }) => exclusive) &&
         (request.buffer !== 'keyed' || key === undefined || key === request.key),
     );
-    const isFlushed = buffer.some(({ flush }) => flush === 'applies');
-    if (!mayBeLocked && (isFlushed || live.every((options) => isDue(model, buffer, options)))) {
-      throw new Difference(`the requests [${buffer.map(({ serial }) => serial)}] are due, and no worker takes them`);
-    }
+    const isFlushed = buffer.some(
+      ({ flush, sharedFlush }) => flush === 'applies' || (sharedFlush === 'applies' && request.buffer === 'shared'),
+    );
+    if (!mayBeLocked && (isFlushed || workers.every((options) => isDue(model, buffer, options)))) return buffer;
   }
+  return undefined;
 }
 
 /** Says why a batch could not be taken now, if it could not. */
-function objectionTo(model: Model, batch: Batch, retries: number[]): string | undefined {
+function objectionTo(model: Model, batch: Batch, told: Told[]): string | undefined {
   const options = model.optionsOf(batch.worker);
   if (!options?.isLive) return 'was taken by a worker that is not live';
   if (model.isPaused) return 'was taken under a pause';
@@ -57,32 +82,45 @@ function objectionTo(model: Model, batch: Batch, retries: number[]): string | un
   const holdsLock = ({ worker, key }: Batch): boolean => model.optionsOf(worker).exclusive && key === batch.key;
   if (options.exclusive && model.batches.some(holdsLock)) return 'took a lock that another batch holds';
 
-  let left = model.inStage('waiting');
-  // Expired requests leave a batch short, and a buffer whose members are in doubt has no known size.
-  const isSizeKnown = left.every((request) => !model.hasExpired(request) && request.buffer !== 'unsure');
   const taken: Request[] = [];
   for (const [index, serial] of batch.serials.entries()) {
-    const request = left.find((request) => request.serial === serial);
-    if (!request) return `has ${serial}, which is not waiting`;
+    const request = withSerial(model, serial);
+    const { retries, campaign } = told[index] as Told;
+    if (!request || model.stageOf(request) !== 'waiting' || taken.includes(request))
+      return `has ${serial}, which is not waiting`;
+    if (model.campaignOf(request)?.isPaused) return `has ${serial}, whose campaign is paused`;
     if (model.hasExpired(request)) return `has ${serial}, which has expired`;
     if (options.isKeyed && request.key !== batch.key) return `has ${serial}, which is of another key`;
-    if (request.retries !== retries[index]) return `gives ${serial} ${retries[index]} retries, not ${request.retries}`;
-    left = left.filter((other) => other !== request);
-    const older = left.find(
-      (other) => shareBuffer(request, other) && !model.hasExpired(other) && isOlder(other, request),
-    );
-    if (older) return `has ${serial} ahead of ${older.serial}, which is older`;
+    if (request.retries !== retries) return `gives ${serial} ${retries} retries, not ${request.retries}`;
+    if (request.campaign !== campaign) return `gives ${serial} the campaign ${campaign}, not ${request.campaign}`;
     taken.push(request);
   }
+  return (
+    objectionToOrder(model, taken) ?? objectionToKey(model, taken, options) ?? objectionToSize(model, taken, options)
+  );
+}
 
-  if (taken.length === options.flushEvery || !isSizeKnown) return undefined;
-  const isFlushed = taken.some(({ flush }) => flush);
+/** Of the keys that are due, one with the most urgent request goes first. */
+function objectionToKey(model: Model, taken: Request[], options: Options): string | undefined {
+  const first = taken[0] as Request;
+  if (first.buffer !== 'keyed' || !isEveryPlaceKnown(model)) return undefined;
+  // Requests that are no more urgent than the batch may still be on the way to their keys, so they are not counted.
+  const urgent = model.takeable().filter((other) => isMoreUrgent(other, first));
+  const due = dueBuffer(model, urgent, [options]);
+  return due && `went ahead of [${due.map(({ serial }) => serial)}], which are due and more urgent`;
+}
+
+/** A short batch must be due, and have all that its buffer held, in every lane. */
+function objectionToSize(model: Model, taken: Request[], options: Options): string | undefined {
+  if (taken.length === options.flushEvery || !isEveryPlaceKnown(model)) return undefined;
+  const isFlushed = taken.some(({ flush, sharedFlush, buffer }) => flush ?? (sharedFlush && buffer === 'shared'));
   if (!isFlushed && ![...model.workers.values()].some((any) => isDue(model, taken, any))) {
     return 'was taken before it was due for any worker';
   }
   // A key's batch need not wait for a request to be filed that became ready only after the batch was due.
   const dueDay = Math.min(...taken.map(({ firstReadyDay }) => firstReadyDay)) + options.intervalDays;
   const isInTime = (other: Request): boolean => !options.isKeyed || (!isFlushed && other.readyDay < dueDay);
+  const left = model.takeable().filter((other) => !taken.includes(other));
   const missed = left.find((other) => shareBuffer(taken[0] as Request, other) && isInTime(other));
   return missed && `is short, though ${missed.serial} was waiting`;
 }
@@ -91,13 +129,6 @@ function isDue(model: Model, buffer: Request[], { flushEvery, intervalDays }: Op
   return buffer.length >= flushEvery || buffer.some(({ firstReadyDay }) => firstReadyDay + intervalDays <= model.today);
 }
 
-/** Whether two requests are certain to wait in the same buffer. */
-function shareBuffer(one: Request, other: Request): boolean {
-  return one.buffer === other.buffer && (one.buffer === 'shared' || (one.buffer === 'keyed' && one.key === other.key));
-}
-
-/** Whether one request is certain to have become ready before another. */
-function isOlder(one: Request, other: Request): boolean {
-  if (one.readyDay !== other.readyDay) return one.readyDay < other.readyDay;
-  return one.turn !== undefined && other.turn !== undefined && one.turn < other.turn;
+function withSerial(model: Model, serial: number): Request | undefined {
+  return model.requests.find((request) => request.serial === serial);
 }

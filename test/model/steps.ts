@@ -1,33 +1,17 @@
 // The random steps. A feature joins the test with an entry in `KINDS` or a field of a call, and its effect in model.ts.
-import { inspect } from 'node:util';
 import type { DeadLetterSelection } from 'sheaf';
-import type { Random } from '../chaos/random.js';
-import type { Batch, Call, Letter, Model, Options, Outcome } from './model.js';
-import { type Ending, OWN_IDS, type Subject } from './subject.js';
+import { CAMPAIGN_KINDS, NAMES, steering } from './campaign-steps.js';
+import { chance, drawCalls, type Kind, type Scene, type Step, show } from './draw.js';
+import type { Model } from './model.js';
+import { OWN_IDS } from './real.js';
+import type { Ending, Subject } from './subject.js';
+import type { Batch, Letter, Outcome } from './terms.js';
 
-/** One action, on the real task and on the model. The two must answer alike, unless the model gives `undefined`. */
-export interface Step {
-  text: string;
-  real(): Promise<unknown>;
-  model(model: Model): unknown;
-}
-
-/** What a step is drawn from. */
-export interface Scene {
-  random: Random;
-  model: Model;
-  subject: Subject;
-  /** The first of the ten serials that are kept for this step. */
-  serial: number;
-}
-
-const KEYS = ['a', 'a', 'b', 'c'];
 const ERRORS = ['red', 'blue'];
 // The hours of more mistakes could add up to a day of the model's.
 const MOST_CLOCK_MISTAKES = 3;
 
-/** Each kind of step, with its weight. A kind gives nothing where it does not apply. */
-const KINDS: [weight: number, draw: (scene: Scene) => Step | undefined][] = [
+const KINDS: Kind[] = [
   [12, drawSend],
   [14, drawHandling],
   [5, drawRevoke],
@@ -40,10 +24,11 @@ const KINDS: [weight: number, draw: (scene: Scene) => Step | undefined][] = [
   [8, ({ subject, model }) => (model.isPaused ? setPaused(subject, false) : undefined)],
   [12, ({ subject }) => (subject.clock.isFast ? setFast(subject, false) : undefined)],
 ];
-const DRAWS = KINDS.flatMap(([weight, draw]) => Array<typeof draw>(weight).fill(draw));
 
 export function drawStep(scene: Scene): Step {
-  return scene.random.pick(DRAWS)(scene) ?? drawStep(scene);
+  const kinds = scene.features.campaigns ? [...KINDS, ...CAMPAIGN_KINDS] : KINDS;
+  const draws = kinds.flatMap(([weight, draw]) => Array<typeof draw>(weight).fill(draw));
+  return scene.random.pick(draws)(scene) ?? drawStep(scene);
 }
 
 /** The next step towards an empty task, if it is not empty yet. */
@@ -51,56 +36,20 @@ export function drainingStep(model: Model, subject: Subject): Step | undefined {
   if (subject.clock.isFast) return setFast(subject, false);
   if (model.isPaused) return setPaused(subject, false);
   if (model.batches[0]) return handling(subject, model.batches[0], [], 'return');
-  return model.requests.length > 0 ? advance(model, subject, 3) : undefined;
+  const paused = model.campaigns.find(({ isPaused }) => isPaused);
+  if (paused) return steering(subject, paused.name, {}, 'resume');
+  return model.requests.length + model.campaigns.length > 0 ? advance(model, subject, 3) : undefined;
 }
 
-/** Gives a way to draw each worker's options. In some seeds all workers agree on `groupBy` or `exclusive`. */
-export function optionsSource(random: Random): () => Options {
-  const [keyed, exclusive] = [random.pick([0, 0, 50, 100, 100]), random.pick([0, 0, 50, 100, 100])];
-  const flushEvery = [0, 1, 2].map(() => random.pick([1, 2, 2, 3, 3, 5, 10, Infinity]));
-  return () => ({
-    flushEvery: random.pick(flushEvery),
-    intervalDays: random.pick([0, 1, 1, 1, 2, 2, 3, 3]),
-    isKeyed: chance(random, keyed),
-    exclusive: chance(random, exclusive),
-    acksLate: chance(random, 50),
-    maxRetries: random.between(0, 3),
-    retryDays: random.between(1, 2),
-  });
-}
-
-export function chance(random: Random, percent: number): boolean {
-  return random.between(1, 100) <= percent;
-}
-
-/** Spells a value on one line, without the fields that are `undefined`. */
-export function show(value: unknown): string {
-  return inspect(value, { breakLength: Infinity, compact: true, depth: 4 }).replace(/, \w+: undefined/g, '');
-}
-
-function drawSend({ random, model, subject, serial }: Scene): Step {
+function drawSend(scene: Scene): Step {
+  const { random, subject } = scene;
   const isBulk = chance(random, 50);
-  const count = isBulk ? random.between(1, 7) : random.pick([1, 1, 1, 2]);
-  const calls = Array.from({ length: count }, (_, index) => drawCall(random, serial + index, model.today));
-  // Bulk sends often give every request the same options, which the engine may store as one run.
-  const isUniform = isBulk && chance(random, 40);
-  const sent = calls.map(({ serial, id, key, ...own }) => ({ ...(isUniform ? calls[0] : own), serial, id, key }));
+  const sent = drawCalls(scene, isBulk ? random.between(1, 7) : random.pick([1, 1, 1, 2]), isBulk);
   return {
     text: `${isBulk ? 'delayMany' : 'applyAsync'} ${sent.map(show).join(' ')}`,
     real: () => subject.send(sent, isBulk),
     model: (model) => sent.map((call) => model.send(call)),
   };
-}
-
-function drawCall(random: Random, serial: number, today: number): Call {
-  const call: Call = { serial, id: chance(random, 45) ? random.pick(OWN_IDS) : `r${serial}`, key: random.pick(KEYS) };
-  if (chance(random, 15)) call.countdownDays = random.between(1, 2);
-  else if (chance(random, 12)) call.etaDay = today + random.pick([-1, 1, 2]);
-  // With an eta, a relative `expires` is counted on the caller's clock, which the test does not shift.
-  if (chance(random, 10)) call.expiresOnDay = today + random.pick([-1, 1, 1, 2, 3]);
-  else if (chance(random, 12) && call.etaDay === undefined) call.expiresAfterDays = random.between(1, 3);
-  if (chance(random, 12)) call.ignoreResult = true;
-  return call;
 }
 
 function drawHandling({ random, model, subject, serial }: Scene): Step | undefined {
@@ -142,8 +91,10 @@ function handling(subject: Subject, batch: Batch, outcomes: [number, Outcome][],
 }
 
 function drawRevoke({ random, model, subject }: Scene): Step {
-  const isLive = model.requests.length > 0 && chance(random, 60);
-  const id = isLive ? random.pick(model.requests).id : random.pick([...subject.ids.keys()]);
+  // An id that Sheaf makes in a campaign is not known until a handler has seen it.
+  const live = model.requests.filter(({ id }) => subject.ids.has(id));
+  const isLive = live.length > 0 && chance(random, 60);
+  const id = isLive ? random.pick(live).id : random.pick([...subject.ids.keys()]);
   return {
     text: `revoke ${id}`,
     real: () => subject.task.result(subject.ids.get(id) as string).revoke(),
@@ -178,14 +129,23 @@ function drawRemoval(scene: Scene): Step {
   };
 }
 
-function drawSelection({ random, model, subject }: Scene): {
+function drawSelection({ random, features, model, subject }: Scene): {
   which: DeadLetterSelection;
   select(letter: Letter): boolean;
 } {
-  const kind = random.pick(['all', 'group', 'ids']);
+  const kind = random.pick(['all', 'group', 'ids', ...(features.campaigns ? ['campaign', 'campaign', 'both'] : [])]);
   if (kind === 'all') return { which: 'all', select: () => true };
   const error = random.pick([...ERRORS, 'thrown']);
   if (kind === 'group') return { which: { group: `Error: ${error}` }, select: (letter) => letter.error === error };
+  if (kind !== 'ids') {
+    const campaign = random.pick([...NAMES, ...model.letters.flatMap(({ request }) => request.campaign ?? [])]);
+    const isIn = (letter: Letter): boolean => letter.request.campaign === campaign;
+    if (kind === 'campaign') return { which: { campaign }, select: isIn };
+    return {
+      which: { campaign, group: `Error: ${error}` },
+      select: (letter) => isIn(letter) && letter.error === error,
+    };
+  }
   const idOf = (letter: Letter): string => subject.letterIds.get(letter.request.serial) as string;
   // The own id may have no letter, or repeat one of the others.
   const ids = [...model.letters.filter(() => chance(random, 50)).map(idOf), random.pick(OWN_IDS)];
@@ -210,7 +170,7 @@ function advance(model: Model, subject: Subject, days: number): Step {
   // A worker could end an expired request just before the step or just after it, which would leave in doubt how long
   // its result is kept. So such a request is flushed out first.
   const mayBeTaken = !model.isPaused && model.liveOptions().length > 0;
-  if (mayBeTaken && model.inStage('waiting').some((request) => model.hasExpired(request))) return flush(subject);
+  if (mayBeTaken && model.takeable().some((request) => model.hasExpired(request))) return flush(subject);
   const day = model.today + days;
   return {
     text: `the clock goes to day ${day}`,

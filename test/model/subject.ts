@@ -3,18 +3,15 @@ import type { Redis } from 'ioredis';
 import { type App, type Batch, type Request, type Result, Retry, type TaskClient } from 'sheaf';
 import { auditTask } from '../support/audit.js';
 import { setClock } from '../support/clock.js';
-import type { Call, Options, Outcome, Peek } from './model.js';
+import { CampaignSubject } from './campaign-subject.js';
+import { type Args, DAY_SECONDS, describe, OWN_IDS, ownIdOf, type RealCall, toSeconds } from './real.js';
 import type { Sighting } from './rules.js';
+import type { Call, Options, Outcome, Peek } from './terms.js';
 
-export const DAY_SECONDS = 86_400;
 const DAY_MS = DAY_SECONDS * 1000;
 const HOUR_MS = 3_600_000;
 // Stands for an interval of no days. It ends by itself, on a worker's real timer.
 const MOMENT_SECONDS = 0.002;
-
-export const OWN_IDS = ['ann', 'bob', 'cy', 'di', 'ed'];
-
-export type Args = [serial: number, key: string];
 
 /** How a handler goes on after it has given some outcomes. */
 export type Ending = 'checkpoint' | 'return' | 'throw' | 'throw Retry';
@@ -29,6 +26,7 @@ interface Held {
 
 export class Subject {
   readonly task: TaskClient<Args>;
+  readonly campaigns: CampaignSubject;
   /** What workers have done that the model has not been told yet. */
   readonly sightings: Sighting[] = [];
   /** The real id for each of the model's. The id "nobody" is never sent. */
@@ -49,21 +47,28 @@ export class Subject {
     name: string,
   ) {
     this.task = caller.taskNamed(name);
+    this.campaigns = new CampaignSubject(this.task, this.ids, (call) => this.#toReal(call));
     this.#base = `sheaf:{${name}}:`;
   }
 
   /** Defines the task in a worker's app, with a handler that holds each batch until `handle()` ends it. */
   define(app: App, worker: number, options: Options): void {
-    const { flushEvery, exclusive, acksLate, maxRetries, isKeyed } = options;
+    const { flushEvery, exclusive, acksLate, maxRetries, isKeyed, priority } = options;
     const flushInterval = options.intervalDays * DAY_SECONDS || MOMENT_SECONDS;
     const retries = { maxRetries, retryDelay: options.retryDays * DAY_SECONDS, retryBackoff: false };
     const groupBy = isKeyed ? ({ args: [, key] }: { args: Args }) => key : undefined;
-    const definition = { flushEvery, flushInterval, groupBy, exclusive, acksLate, ...retries };
+    const definition = { flushEvery, flushInterval, groupBy, exclusive, acksLate, priority, ...retries };
     app.batches<Args>(this.task.name, definition, async (requests, batch) => {
       if (this.#isAbandoned) return;
       const serials = requests.map(({ args: [serial] }) => serial);
       const seen = { id: batch.id, worker, key: isKeyed ? batch.key : undefined, serials };
-      this.sightings.push({ kind: 'batch', batch: seen, retries: requests.map((request) => request.retries) });
+      const told = requests.map(({ retries, campaign }) => ({ retries, campaign }));
+      this.sightings.push({ kind: 'batch', batch: seen, told });
+      for (const {
+        id,
+        args: [serial],
+      } of requests)
+        this.campaigns.learnId(serial, id);
       const thrown = await new Promise((end) => this.#held.set(batch.id, { requests, batch, end }));
       if (thrown) throw thrown;
     });
@@ -83,14 +88,7 @@ export class Subject {
 
   /** Gives whether each call was a duplicate. */
   async send(calls: Call[], isBulk: boolean): Promise<boolean[]> {
-    const real = calls.map((call) => ({
-      args: [call.serial, call.key] as Args,
-      id: OWN_IDS.includes(call.id) ? call.id : undefined,
-      countdown: toSeconds(call.countdownDays),
-      eta: this.#toDate(call.etaDay),
-      expires: this.#toDate(call.expiresOnDay) ?? toSeconds(call.expiresAfterDays),
-      ignoreResult: call.ignoreResult,
-    }));
+    const real = calls.map((call) => this.#toReal(call));
     const results = isBulk
       ? (await this.task.delayMany(real, (call) => call)).results
       : await Promise.all(real.map(({ args, ...options }) => this.task.applyAsync(args, options)));
@@ -142,9 +140,9 @@ export class Subject {
   async letters(): Promise<object[]> {
     const { items } = await this.task.deadLetters.list({ limit: 1000 });
     items.sort((one, other) => one.args[0] - other.args[0]);
-    return items.map(({ id, args: [serial], error, retries, mayHaveRun, superseded }) => {
+    return items.map(({ id, args: [serial], campaign, error, retries, mayHaveRun, superseded }) => {
       this.letterIds.set(serial, id);
-      return { serial, id: id.replace(/#.+/, '#'), error: describe(error), retries, mayHaveRun, superseded };
+      return { serial, id: id.replace(/#.+/, '#'), campaign, error: describe(error), retries, mayHaveRun, superseded };
     });
   }
 
@@ -157,15 +155,19 @@ export class Subject {
     await setClock(this.redis, this.#base, shiftMs);
   }
 
+  #toReal(call: Call): RealCall {
+    return {
+      args: [call.serial, call.key],
+      id: ownIdOf(call),
+      priority: call.priority,
+      countdown: toSeconds(call.countdownDays),
+      eta: this.#toDate(call.etaDay),
+      expires: this.#toDate(call.expiresOnDay) ?? toSeconds(call.expiresAfterDays),
+      ignoreResult: call.ignoreResult,
+    };
+  }
+
   #toDate(day: number | undefined): Date | undefined {
     return day === undefined ? undefined : new Date(Date.now() + this.clock.shiftMs + (day - this.#today) * DAY_MS);
   }
-}
-
-function toSeconds(days: number | undefined): number | undefined {
-  return days === undefined ? undefined : days * DAY_SECONDS;
-}
-
-function describe({ name, message }: { name: string; message: string }): string {
-  return name === 'Error' ? message : name;
 }

@@ -1,11 +1,12 @@
 // One seed: it makes each step on the real task and on the model, and waits until the two agree.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { isDeepStrictEqual } from 'node:util';
-import type { TaskStats } from 'sheaf';
 import { Random } from '../chaos/random.js';
+import { tend } from './campaigns.js';
+import { compareCampaigns, compareRequests, compareStats, same } from './compare.js';
+import { featuresOf, type Step, show } from './draw.js';
 import { Model } from './model.js';
 import { checkNothingIsDue, Difference, follow, type Sighting } from './rules.js';
-import { drainingStep, drawStep, type Step, show } from './steps.js';
+import { drainingStep, drawStep } from './steps.js';
 import type { Subject } from './subject.js';
 
 /** A seed on which the engine and the model disagreed. */
@@ -38,13 +39,16 @@ export class Trial {
 
   /** Makes the random steps from one number up to another. */
   async play(from: number, to: number): Promise<void> {
+    const features = featuresOf(this.seed);
     for (let number = from; number < to && !this.failure; number++) {
       const random = new Random(`${this.seed}/step ${number}`);
-      await this.make(drawStep({ random, model: this.#model, subject: this.subject, serial: 10 * (number + 1) }));
+      await this.make(
+        drawStep({ random, features, model: this.#model, subject: this.subject, serial: 10 * (number + 1) }),
+      );
     }
   }
 
-  /** Lets every batch succeed and moves the clock on, until no request is left. */
+  /** Lets every batch succeed and moves the clock on, until no request and no campaign is left. */
   async drain(): Promise<void> {
     this.#isDraining = true;
     while (!this.failure) {
@@ -95,8 +99,11 @@ export class Trial {
           follow(model, [...earlier, ...before]);
           const expected = step.model(model);
           if (expected !== undefined) same('the answer', answer, [expected]);
+          tend(model);
           follow(model, after);
-          await this.#compare(model, stats);
+          compareStats(model, stats);
+          if (this.#hasSlot(model)) checkNothingIsDue(model);
+          await Promise.all([compareRequests(model, this.subject), compareCampaigns(model, this.subject)]);
           this.#model = model;
           return this.subject.sightings.splice(0, seen.length);
         } catch (error) {
@@ -109,38 +116,11 @@ export class Trial {
     }
   }
 
-  async #compare(model: Model, { oldestWaiting, ...stats }: TaskStats): Promise<void> {
-    const { subject } = this;
-    const [waiting, delayed, running] = (['waiting', 'delayed', 'running'] as const).map(
-      (s) => model.inStage(s).length,
-    );
-    same('stats()', { ...stats, hasOldest: oldestWaiting !== null }, [
-      { waiting, delayed, running, dead: model.letters.length, paused: model.isPaused, hasOldest: waiting !== 0 },
-    ]);
-
-    // While all seeds drain, a slot is sure to come free for one that holds none.
+  /** Whether a live worker could start a batch. While all seeds drain, a slot is sure to come for one that holds none. */
+  #hasSlot(model: Model): boolean {
     const isSlotSure = this.#isDraining && model.batches.length === 0;
-    if ([...model.workers].some(([worker, { isLive }]) => isLive && (isSlotSure || this.hasFreeSlot(worker)))) {
-      checkNothingIsDue(model);
-    }
-
-    const ids = [...subject.ids.keys()];
-    const [letters, peeks] = await Promise.all([subject.letters(), Promise.all(ids.map((id) => subject.peek(id)))]);
-    const blank = { state: undefined, stage: undefined, dueDay: undefined, value: undefined, error: undefined };
-    for (const [index, id] of ids.entries()) {
-      const allowed = model.peeks(id).map((peek) => ({ ...blank, ...peek }));
-      same(`peek() of ${id}`, peeks[index], allowed);
-    }
-    const expected = model.letters.map(({ request: { serial, id, retries }, hasSuffix, ...rest }) => {
-      return { serial, id: subject.ids.get(id) + (hasSuffix ? '#' : ''), retries, ...rest };
-    });
-    same('the dead letters', letters, [expected.sort((one, other) => one.serial - other.serial)]);
+    return [...model.workers].some(([worker, { isLive }]) => isLive && (isSlotSure || this.hasFreeSlot(worker)));
   }
-}
-
-function same(what: string, got: unknown, allowed: unknown[]): void {
-  if (allowed.some((value) => isDeepStrictEqual(got, value))) return;
-  throw new Difference(`${what}\n  engine: ${show(got)}\n  model:  ${allowed.map(show).join(' or ')}`);
 }
 
 function describe(sighting: Sighting): string {
