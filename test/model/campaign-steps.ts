@@ -1,20 +1,21 @@
 // The random steps on campaigns, which join those of steps.ts in the seeds that have campaigns.
 import { type Action, add, named, steer } from './campaigns.js';
 import { chance, drawCalls, drawPriority, type Kind, type Scene, type Step, show } from './draw.js';
+import type { Model } from './model.js';
 import type { Subject } from './subject.js';
 import type { Campaign, CampaignOptions } from './terms.js';
 
 // The last is spelled differently in an id.
 export const NAMES = ['spring', 'fall', '5%/off'];
 
-const isRunning = ({ endedDay }: Campaign): boolean => endedDay === undefined;
-
 export const CAMPAIGN_KINDS: Kind[] = [
   [16, drawAdd],
   [5, (scene) => drawSteering(scene, 'seal', ({ endsAs }) => !endsAs)],
-  [4, (scene) => drawSteering(scene, 'pause', isRunning)],
-  [4, (scene) => drawSteering(scene, 'resume', ({ isPaused }) => isPaused)],
-  [3, (scene) => drawSteering(scene, 'cancel', isRunning)],
+  [5, (scene) => drawSteering(scene, 'pause', (campaign) => has(scene.model, campaign, 'waiting'))],
+  [3, (scene) => drawSteering(scene, 'resume', ({ isPaused }) => isPaused)],
+  [1, (scene) => drawSteering(scene, 'cancel', ({ endedDay }) => endedDay === undefined)],
+  [4, (scene) => drawSteering(scene, 'cancel', (campaign) => has(scene.model, campaign, 'running'))],
+  [20, ({ model, subject }) => nextRound(model, subject)],
 ];
 
 export function steering(subject: Subject, name: string, options: CampaignOptions, action: Action): Step {
@@ -22,6 +23,23 @@ export function steering(subject: Subject, name: string, options: CampaignOption
     text: `${action} ${name} ${show(options)}`,
     real: () => subject.campaigns.steer(name, options, action),
     model: (model) => steer(model, name, options, action),
+  };
+}
+
+/** Replays the dead letters of a campaign that has ended, if there is one with letters that can run again. */
+export function nextRound(model: Model, subject: Subject): Step | undefined {
+  const campaign = model.letters
+    .map(({ request, superseded }) => (superseded ? undefined : model.campaignOf(request)))
+    .find((campaign) => campaign?.endedDay !== undefined && campaign.endsAs !== 'cancelled')?.name;
+  if (campaign === undefined) return undefined;
+  return {
+    text: `replay all of ${campaign}`,
+    real: () => subject.task.deadLetters.retry({ campaign }, { includeMayHaveRun: true }),
+    model: (model) =>
+      model.replay(
+        model.letters.filter(({ request }) => request.campaign === campaign),
+        true,
+      ),
   };
 }
 
@@ -42,7 +60,7 @@ function drawAdd(scene: Scene): Step {
 /** Mostly acts on a campaign that the action would change, and sometimes on any name. */
 function drawSteering(scene: Scene, action: Action, isChanged: (campaign: Campaign) => boolean): Step | undefined {
   const { random, model, subject } = scene;
-  const names = chance(random, 15) ? NAMES : model.campaigns.filter(isChanged).map(({ name }) => name);
+  const names = chance(random, 10) ? NAMES : model.campaigns.filter(isChanged).map(({ name }) => name);
   if (names.length === 0) return undefined;
   const name = random.pick(names);
   return steering(subject, name, action === 'seal' ? drawOptions(scene, name) : {}, action);
@@ -62,4 +80,8 @@ function drawOptions({ random, features, model }: Scene, name: string): Campaign
     priority: drawPriority(random, features, 40),
     abandonDays: some(75, random.pick([1, 2, 4, 6])),
   };
+}
+
+function has(model: Model, campaign: Campaign, stage: 'waiting' | 'running'): boolean {
+  return model.inStage(stage).some((request) => model.campaignOf(request) === campaign);
 }

@@ -86,5 +86,8 @@ export function chance(random: Random, percent: number): boolean {
 
 /** Spells a value on one line, without the fields that are `undefined`. */
 export function show(value: unknown): string {
-  return inspect(value, { breakLength: Infinity, compact: true, depth: 4 }).replace(/, \w+: undefined/g, '');
+  return inspect(value, { breakLength: Infinity, compact: true, depth: 4 }).replace(
+    /, \w+: undefined|\w+: undefined,? /g,
+    '',
+  );
 }

@@ -1,6 +1,6 @@
 // The random steps. A feature joins the test with an entry in `KINDS` or a field of a call, and its effect in model.ts.
 import type { DeadLetterSelection } from 'sheaf';
-import { CAMPAIGN_KINDS, NAMES, steering } from './campaign-steps.js';
+import { CAMPAIGN_KINDS, NAMES, nextRound, steering } from './campaign-steps.js';
 import { chance, drawCalls, type Kind, type Scene, type Step, show } from './draw.js';
 import type { Model } from './model.js';
 import { OWN_IDS } from './real.js';
@@ -14,6 +14,8 @@ const MOST_CLOCK_MISTAKES = 3;
 const KINDS: Kind[] = [
   [12, drawSend],
   [14, drawHandling],
+  // A campaign ends only once its batches have, so seeds with campaigns handle more.
+  [22, (scene) => (scene.features.campaigns ? drawHandling(scene) : undefined)],
   [5, drawRevoke],
   [6, drawClock],
   [4, drawReplay],
@@ -38,7 +40,8 @@ export function drainingStep(model: Model, subject: Subject): Step | undefined {
   if (model.batches[0]) return handling(subject, model.batches[0], [], 'return');
   const paused = model.campaigns.find(({ isPaused }) => isPaused);
   if (paused) return steering(subject, paused.name, {}, 'resume');
-  return model.requests.length + model.campaigns.length > 0 ? advance(model, subject, 3) : undefined;
+  if (model.requests.length + model.campaigns.length === 0) return undefined;
+  return nextRound(model, subject) ?? advance(model, subject, 3);
 }
 
 function drawSend(scene: Scene): Step {
