@@ -10,9 +10,11 @@ export const NAMES = ['spring', 'fall', '5%/off'];
 
 export const CAMPAIGN_KINDS: Kind[] = [
   [16, drawAdd],
+  [10, drawAddToPaused],
   [5, (scene) => drawSteering(scene, 'seal', ({ endsAs }) => !endsAs)],
   [5, (scene) => drawSteering(scene, 'pause', (campaign) => has(scene.model, campaign, 'waiting'))],
-  [3, (scene) => drawSteering(scene, 'resume', ({ isPaused }) => isPaused)],
+  [3, (scene) => drawSteering(scene, 'pause', ({ endsAs }) => !endsAs)],
+  [4, (scene) => drawSteering(scene, 'resume', ({ isPaused }) => isPaused)],
   [1, (scene) => drawSteering(scene, 'cancel', ({ endedDay }) => endedDay === undefined)],
   [4, (scene) => drawSteering(scene, 'cancel', (campaign) => has(scene.model, campaign, 'running'))],
   [20, ({ model, subject }) => nextRound(model, subject)],
@@ -44,9 +46,19 @@ export function nextRound(model: Model, subject: Subject): Step | undefined {
 }
 
 function drawAdd(scene: Scene): Step {
-  const { random, model, subject } = scene;
+  const { random, model } = scene;
   const open = NAMES.filter((name) => !named(model, name)?.endsAs);
-  const name = random.pick([...NAMES, ...open, ...open, ...open]);
+  return drawAddTo(scene, random.pick([...NAMES, ...open, ...open, ...open]));
+}
+
+/** A paused campaign with a backlog must not make the requests beside it due. */
+function drawAddToPaused(scene: Scene): Step | undefined {
+  const paused = scene.model.campaigns.find(({ isPaused, endsAs }) => isPaused && !endsAs);
+  return paused && drawAddTo(scene, paused.name);
+}
+
+function drawAddTo(scene: Scene, name: string): Step {
+  const { random, subject } = scene;
   const options = drawOptions(scene, name);
   const drawn = drawCalls(scene, random.between(0, 7), true);
   const calls = drawn.map((call) => ({ ...call, id: `${name}/${call.id}`, campaign: name }));

@@ -7,6 +7,9 @@ const PRIORITIES = ['high', 'normal', 'low'];
 /** Says why a batch could not have these requests in this order, if it could not. */
 export function objectionToOrder(model: Model, taken: Request[]): string | undefined {
   let left = model.takeable().filter((request) => !model.hasExpired(request));
+  const first = taken[0] as Request;
+  // The batch may have had expired requests too, which its handler never sees.
+  const held = [first, ...model.takeable().filter((other) => model.hasExpired(other) && other.key === first.key)];
   const areTurnsKnown = isEveryPlaceKnown(model);
   for (const [index, request] of taken.entries()) {
     left = left.filter((other) => other !== request);
@@ -17,7 +20,7 @@ export function objectionToOrder(model: Model, taken: Request[]): string | undef
     if (older) return ahead(older, 'which is older');
 
     // A key waits for a request that is more urgent than all it holds. It need not wait for any other to be filed.
-    const present = beside.filter((other) => isPresent(other, taken) || isMoreUrgent(other, taken[0] as Request));
+    const present = beside.filter((other) => isPresent(other, taken) || held.every((one) => isMoreUrgent(other, one)));
     const urgent = present.find((other) => isMoreUrgent(other, request));
     if (urgent) return ahead(urgent, 'which is more urgent');
 
