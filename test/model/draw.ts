@@ -18,6 +18,8 @@ export interface Step {
   text: string;
   real(): Promise<unknown>;
   model(model: Model): unknown;
+  /** It removes requests a few at a time, so a batch that is taken meanwhile has whatever is left. */
+  isGradual?: boolean;
 }
 
 /** What a step is drawn from. */

@@ -11,29 +11,35 @@ interface Told {
   campaign: string | undefined;
 }
 
-/** Something that a worker did of its own accord. `told` has an entry for each request of the batch. */
-export type Sighting = { kind: 'batch'; batch: Batch; told: Told[] } | { kind: 'expired'; serial: number };
+interface BatchSighting {
+  kind: 'batch';
+  batch: Batch;
+  /** It has an entry for each request of the batch. */
+  told: Told[];
+}
+
+/** Something that a worker did of its own accord. */
+export type Sighting = BatchSighting | { kind: 'expired'; serial: number };
 
 /** The engine and the model disagree. */
 export class Difference extends Error {}
 
-/** Tells the model what workers did, in an order in which all of it is allowed. It throws if there is none. */
-export function follow(model: Model, sightings: Sighting[]): void {
+/**
+ * Tells the model what workers did, in an order in which all of it is allowed. It throws if there is none.
+ * @param midPurge The sightings of which no order and no size is asked, since it is not known what else was waiting.
+ */
+export function follow(model: Model, sightings: Sighting[], midPurge: Sighting[] = []): void {
+  const objection = (seen: BatchSighting): string | undefined => objectionTo(model, seen, midPurge.includes(seen));
   let left = sightings.filter((sighting) => sighting.kind === 'batch');
   // Two workers' handlers need not start in the order of their takes, and then nobody knows whose turn it is.
   const isOrderKnown = new Set(left.map(({ batch }) => batch.worker)).size <= 1;
   if (!isOrderKnown) model.forgetTurns();
   while (left[0]) {
-    const next = left
-      .slice(0, isOrderKnown ? 1 : undefined)
-      .find(({ batch, told }) => !objectionTo(model, batch, told));
-    const { batch, told } = next ?? left[0];
-    if (!next) throw new Difference(`the batch [${batch.serials}] ${objectionTo(model, batch, told)}`);
-    if (isOrderKnown)
-      noteTurns(
-        model,
-        batch.serials.map((serial) => withSerial(model, serial) as Request),
-      );
+    const next = left.slice(0, isOrderKnown ? 1 : undefined).find((seen) => !objection(seen));
+    if (!next) throw new Difference(`the batch [${left[0].batch.serials}] ${objection(left[0])}`);
+    const { batch } = next;
+    const taken = batch.serials.map((serial) => withSerial(model, serial) as Request);
+    if (isOrderKnown) noteTurns(model, taken);
     model.take(batch);
     left = left.filter((sighting) => sighting !== next);
   }
@@ -73,7 +79,7 @@ function dueBuffer(model: Model, waiting: Request[], workers: Options[]): Reques
 }
 
 /** Says why a batch could not be taken now, if it could not. */
-function objectionTo(model: Model, batch: Batch, told: Told[]): string | undefined {
+function objectionTo(model: Model, { batch, told }: BatchSighting, isMidPurge: boolean): string | undefined {
   const options = model.optionsOf(batch.worker);
   if (!options?.isLive) return 'was taken by a worker that is not live';
   if (model.isPaused) return 'was taken under a pause';
@@ -95,6 +101,7 @@ function objectionTo(model: Model, batch: Batch, told: Told[]): string | undefin
     if (request.campaign !== campaign) return `gives ${serial} the campaign ${campaign}, not ${request.campaign}`;
     taken.push(request);
   }
+  if (isMidPurge) return undefined;
   return (
     objectionToOrder(model, taken) ?? objectionToKey(model, taken, options) ?? objectionToSize(model, taken, options)
   );

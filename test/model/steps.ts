@@ -20,7 +20,7 @@ const KINDS: Kind[] = [
   [6, drawClock],
   [4, drawReplay],
   [1, drawRemoval],
-  [1, ({ subject }) => ({ text: 'purge', real: () => subject.task.purge(), model: (model) => model.purge() })],
+  [1, ({ subject }) => purge(subject)],
   [3, ({ subject }) => flush(subject)],
   [1, ({ subject }) => setPaused(subject, true)],
   [8, ({ subject, model }) => (model.isPaused ? setPaused(subject, false) : undefined)],
@@ -163,6 +163,10 @@ function setPaused({ task }: Subject, isPaused: boolean): Step {
       model.isPaused = isPaused;
     },
   };
+}
+
+function purge({ task }: Subject): Step {
+  return { text: 'purge', real: () => task.purge(), model: (model) => model.purge(), isGradual: true };
 }
 
 function flush({ task }: Subject): Step {

@@ -96,7 +96,7 @@ export class Trial {
         const after = seen.filter((sighting) => !before.includes(sighting));
         const model = this.#model.clone();
         try {
-          follow(model, [...earlier, ...before]);
+          follow(model, [...earlier, ...before], step.isGradual ? before : []);
           const expected = step.model(model);
           if (expected !== undefined) same('the answer', answer, [expected]);
           tend(model);
