@@ -51,7 +51,6 @@ function drawAdd(scene: Scene): Step {
   return drawAddTo(scene, random.pick([...NAMES, ...open, ...open, ...open]));
 }
 
-/** A paused campaign with a backlog must not make the requests beside it due. */
 function drawAddToPaused(scene: Scene): Step | undefined {
   const paused = scene.model.campaigns.find(({ isPaused, endsAs }) => isPaused && !endsAs);
   return paused && drawAddTo(scene, paused.name);

@@ -1,5 +1,5 @@
 // What workers may do, and what they must. The rest is left to the engine: which worker takes, which of two equally
-// urgent keys goes first, and whether a buffer is flushed when it is due for only some of the workers.
+// urgent keys goes first, and whether a buffer that is due for only some of the workers is taken by one of them.
 import { tend } from './campaigns.js';
 import type { Model } from './model.js';
 import { isEveryPlaceKnown, isMoreUrgent, noteTurns, objectionToOrder, shareBuffer } from './order.js';
@@ -121,9 +121,7 @@ function objectionToKey(model: Model, taken: Request[], options: Options): strin
 function objectionToSize(model: Model, taken: Request[], options: Options): string | undefined {
   if (taken.length === options.flushEvery || !isEveryPlaceKnown(model)) return undefined;
   const isFlushed = taken.some(({ flush, sharedFlush, buffer }) => flush ?? (sharedFlush && buffer === 'shared'));
-  if (!isFlushed && ![...model.workers.values()].some((any) => isDue(model, taken, any))) {
-    return 'was taken before it was due for any worker';
-  }
+  if (!isFlushed && !isDue(model, taken, options)) return 'was taken before it was due for its worker';
   // A key's batch need not wait for a request to be filed that became ready only after the batch was due.
   const dueDay = Math.min(...taken.map(({ firstReadyDay }) => firstReadyDay)) + options.intervalDays;
   const isInTime = (other: Request): boolean => !options.isKeyed || (!isFlushed && other.readyDay < dueDay);

@@ -13,6 +13,11 @@ const MOST_CLOCK_MISTAKES = 3;
 
 const KINDS: Kind[] = [
   [12, drawSend],
+  // The backlog of a paused campaign must not make other requests due.
+  [
+    12,
+    (scene) => (scene.model.takeable().length < scene.model.inStage('waiting').length ? drawSend(scene) : undefined),
+  ],
   [14, drawHandling],
   // A campaign ends only once its batches have, so seeds with campaigns handle more.
   [22, (scene) => (scene.features.campaigns ? drawHandling(scene) : undefined)],
