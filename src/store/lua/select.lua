@@ -208,6 +208,7 @@ local function nextOfKeys(rule)
     local round = roundOf(rule, rank)
     local key, trigger, size = keyDue(rule, round)
     if key then
+      if meta.partition == '' then meta.awaitedPartition = 0 end
       if meta.partition ~= '' and waitsForUrgent(rule, rank) then return nil, meta.partitionAt + URGENT_WAIT_MS end
       local count, bytes = buffers.size(key)
       return { trigger = trigger, count = count, bytes = bytes, size = size, key = key, round = round }
