@@ -48,6 +48,12 @@ export function noteTurns(model: Model, taken: Request[]): void {
   }
 }
 
+/** A batch that is seen after a step may have been taken before it, and then passed no request that the step brought. */
+export function forgetTurnsOfNew(before: Model, after: Model): void {
+  const old = new Set(before.takeable().map(({ serial }) => serial));
+  for (const request of after.requests) if (!old.has(request.serial)) request.passedBy = [];
+}
+
 /** Whether batches can be foreseen. Expired requests take up room in a batch that its handler never sees. */
 export function isEveryPlaceKnown(model: Model): boolean {
   return model.takeable().every((request) => !model.hasExpired(request) && request.buffer !== 'unsure');

@@ -5,6 +5,7 @@ import { tend } from './campaigns.js';
 import { compareCampaigns, compareRequests, compareStats, same } from './compare.js';
 import { featuresOf, type Step, show } from './draw.js';
 import { Model } from './model.js';
+import { forgetTurnsOfNew } from './order.js';
 import { checkNothingIsDue, Difference, follow, type Sighting } from './rules.js';
 import { drainingStep, drawStep } from './steps.js';
 import type { Subject } from './subject.js';
@@ -104,6 +105,7 @@ export class Trial {
           compareStats(model, stats);
           if (this.#hasSlot(model)) checkNothingIsDue(model);
           await Promise.all([compareRequests(model, this.subject), compareCampaigns(model, this.subject)]);
+          forgetTurnsOfNew(this.#model, model);
           this.#model = model;
           return this.subject.sightings.splice(0, seen.length);
         } catch (error) {
