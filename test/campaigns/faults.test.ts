@@ -2,7 +2,7 @@ import { CampaignError } from 'sheaf';
 import { describe, expect, test } from 'vitest';
 import { HOUR_MS, shiftClock, untilCalled, untilEmpty } from '../engine/support.js';
 import { setClock } from '../support/clock.js';
-import { baseOf, gate, keysOf, range, useRedis } from '../support/harness.js';
+import { baseOf, gate, keysOf, makeApp, range, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
 import { ownProxy, ownRedis } from '../support/servers.js';
 import { caller, echo, makeProxy, startWitness } from '../worker-faults/stage.js';
@@ -344,6 +344,32 @@ describe.each(BUFFERS)('after Redis restarts from a snapshot, %s', (_, keys) => 
     expect(await outcomesOf(spring)).toEqual(range(10));
     await untilEmpty(task);
     expect(sorted(values())).toEqual(range(10));
+  });
+
+  test('an add() whose reply was lost, and that is sent again after its requests have run, counts once', async () => {
+    const server = await ownRedis();
+    const proxy = await ownProxy(server);
+    const busy = gate();
+    const { task, values } = await startTask(server, BY_FIVES, async (requests) => {
+      await busy.opened;
+      for (const request of requests.slice(3)) request.retry({ countdown: 3_600 });
+    });
+    const spring = task.campaign('spring');
+    await spring.add([], toCall);
+    await server.client.save();
+    const sender = makeApp(proxy, { sendTimeout: 60 }).taskNamed('task');
+    const dropped = proxy.dropReply('campaign-add', 'refuse');
+    const adding = sender.campaign('spring').add(range(7), toCall);
+    await dropped;
+    await expect.poll(values).toEqual(range(5));
+    await crash(server);
+    busy.open();
+    await expect.poll(() => spring.progress()).toMatchObject({ total: 5, succeeded: 3, pending: 2 });
+
+    proxy.restore();
+    expect(await adding).toEqual({ accepted: 7, duplicates: 0 });
+    expect(await spring.progress()).toMatchObject({ total: 7, succeeded: 3 });
+    expect(await task.stats()).toMatchObject({ delayed: 2 });
   });
 
   test('an ending that was lost happens again, and nothing runs twice', async () => {

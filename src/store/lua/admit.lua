@@ -13,6 +13,7 @@ local outcomes = require('outcomes')
 local parked = require('parked')
 local purge = require('purge')
 local receipts = require('receipts')
+local results = require('results')
 local rollback = require('rollback')
 local select = require('select')
 local tags = require('tags')
@@ -182,15 +183,34 @@ function M.room(maxWaiting)
   return maxWaiting and maxWaiting - lanes.backlog() or format.NEVER
 end
 
+-- For a run that is sent again to a Redis which may have lost its first copy. A worker that was running that copy may
+-- have settled it since, which brought its requests back. Ids that Sheaf made are checked only here.
+local function runAfterRollback(run, room, campaign)
+  local _, flags = line.header(run.lines)
+  if line.has(flags, format.OWN_ID) then return M.run(run, room, campaign) end
+  local handled, added = 0, 0
+  for _, text in ipairs(line.split(run.lines)) do
+    local id = line.header(text)
+    if not (ids.find(id) or results.read(id)) then
+      if added >= room then break end
+      local _, count = M.run(setmetatable({ count = 1, lines = text }, { __index = run }), 1, campaign)
+      added = added + count
+    end
+    handled = handled + 1
+  end
+  return handled, added
+end
+
 local function admitCall(args, isFirstCall, campaign)
   local room, firstSerial = M.room(args.maxWaiting or meta.maxWaiting > 0 and meta.maxWaiting), meta.lastSerial + 1
   -- Only duplicates get through to a campaign that is sealed.
   local isClosed = campaign and campaign.closesAs
   if isClosed then room = 0 end
   local reply = { handled = 0, isFirstCall = isFirstCall or nil }
+  local admitRun = args.sentAgoMs and meta.eraAt >= task.now - args.sentAgoMs and runAfterRollback or M.run
   for _, run in ipairs(args.runs) do
     if args.resultMs then run.resultMs = args.resultMs end
-    local handled, added, duplicates = M.run(run, room, campaign)
+    local handled, added, duplicates = admitRun(run, room, campaign)
     for i = 1, duplicates and #duplicates or 0 do
       reply.duplicates = reply.duplicates or {}
       reply.duplicates[#reply.duplicates + 1] = reply.handled + duplicates[i] - 1
