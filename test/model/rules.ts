@@ -122,9 +122,11 @@ function objectionToSize(model: Model, taken: Request[], options: Options): stri
   if (taken.length === options.flushEvery || !isEveryPlaceKnown(model)) return undefined;
   const isFlushed = taken.some(({ flush, sharedFlush, buffer }) => flush ?? (sharedFlush && buffer === 'shared'));
   if (!isFlushed && !isDue(model, taken, options)) return 'was taken before it was due for its worker';
-  // A key's batch need not wait for a request to be filed that became ready only after the batch was due.
+  // A key's batch need not wait for a request to be filed that became ready only after the batch was due, or
+  // that is less urgent than the batch.
   const dueDay = Math.min(...taken.map(({ firstReadyDay }) => firstReadyDay)) + options.intervalDays;
-  const isInTime = (other: Request): boolean => !options.isKeyed || (!isFlushed && other.readyDay < dueDay);
+  const isInTime = (other: Request): boolean =>
+    !options.isKeyed || (!isFlushed && other.readyDay < dueDay && !isMoreUrgent(taken[0] as Request, other));
   const left = model.takeable().filter((other) => !taken.includes(other));
   const missed = left.find((other) => shareBuffer(taken[0] as Request, other) && isInTime(other));
   return missed && `is short, though ${missed.serial} was waiting`;
