@@ -1,4 +1,4 @@
-import { App, type AsyncResult, type Campaign, type CampaignEnding, type Request } from 'sheaf';
+import { App, type AsyncResult, type Campaign, type CampaignEnding, type Limit, type Rate, type Request } from 'sheaf';
 import { expectTypeOf } from 'vitest';
 import { z } from 'zod';
 
@@ -99,3 +99,43 @@ for await (const { value } of parse.campaign('numbers').results()) {
 
 // A task that is known only by name takes any arguments.
 expectTypeOf(app.taskNamed('send').campaign('spring')).toEqualTypeOf<Campaign<unknown[], unknown>>();
+
+// A rate is a count and a window, alone or in a list.
+const rates = ['14/s', '100/10s', '1/8m', '500/h', '50000/d'] as const satisfies readonly Rate[];
+const provider = app.limit('provider', { requests: rates, batches: '2/s', reserve: 0.1 });
+expectTypeOf(provider).toEqualTypeOf<Limit>();
+expectTypeOf((await provider.status()).windows[0]?.rate).toEqualTypeOf<Rate | undefined>();
+// @ts-expect-error There is no such unit.
+app.limit('weekly', { requests: '14/w' });
+// @ts-expect-error One rate of the list has no window.
+app.limit('bare', { requests: ['14/s', '50000'] });
+await provider.set({ requests: ['5/s', '50000/d'] });
+await provider.set(null);
+// @ts-expect-error An override has no reserve.
+await provider.set({ reserve: 0.5 });
+await send.setKeyLimit('a', { batches: ['1/s', '10/m'] });
+
+// rateLimit takes rates, a shared limit, or a list of both. keyLimit takes only rates.
+app.batches('own', { rateLimit: { requests: ['100/s', '1000/h'] } });
+app.batches('shared', { rateLimit: provider });
+app.task('both', { rateLimit: [provider, { batches: '1/s' }] }, function () {
+  expectTypeOf(this.throttle(5)).toEqualTypeOf<Promise<void>>();
+});
+// @ts-expect-error A bare rate does not say what it counts.
+app.batches('bare', { rateLimit: '14/s' });
+// @ts-expect-error A limit is given as itself, not by its name.
+app.batches('named', { rateLimit: ['provider'] });
+// @ts-expect-error Keys cannot share a limit.
+app.batches('keyed', { groupBy: () => 'a', keyLimit: provider });
+
+// A saved schedule's arguments must suit its task, unless that is given by name.
+await app.saveSchedule('sum', { task: add, args: [1, 2], every: 60, overlap: 'skip', expires: 30, priority: 'low' });
+await app.saveSchedule('by name', { task: 'add', args: ['anything'], cron: '0 9 * * *' });
+await app.saveSchedule('parse', { task: parse, args: ['1'], every: 60 });
+// @ts-expect-error The argument has another type.
+await app.saveSchedule('wrong', { task: add, args: [1, '2'], every: 60 });
+// @ts-expect-error An argument is missing.
+await app.saveSchedule('short', { task: add, args: [1], every: 60 });
+// @ts-expect-error This is the schema's output.
+await app.saveSchedule('output', { task: parse, args: [1], every: 60 });
+expectTypeOf(await app.removeSchedule('sum')).toBeBoolean();
