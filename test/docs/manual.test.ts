@@ -1,9 +1,11 @@
 import { execFile, spawn, spawnSync } from 'node:child_process';
 import { once } from 'node:events';
 import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { createServer } from 'node:http';
 import { dirname, join } from 'node:path';
+import { json } from 'node:stream/consumers';
 import { promisify } from 'node:util';
-import { beforeAll, describe, expect, onTestFinished, test } from 'vitest';
+import { beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import { createProgram } from '../../dist/cli/program.js';
 import { VERSION } from '../../dist/store/format.js';
 import { makeApp, useRedis } from '../support/harness.js';
@@ -131,6 +133,98 @@ describe('the page on campaigns', { timeout: 90_000 }, () => {
   test('its eager campaign calls back', async () => {
     expect(await run(page, 'eager.ts')).toBe('3 doubled\n');
   });
+});
+
+describe('the page on limits', { timeout: 90_000 }, () => {
+  const page = 'docs/limits.md';
+
+  /** Starts an HTTP server on loopback that answers with `answer(path, body, response)`, and gives its URL. */
+  async function serve(answer) {
+    const server = createServer(async (request, response) => answer(request.url, await json(request), response));
+    await once(server.listen(0, '127.0.0.1'), 'listening');
+    onTestFinished(() => server.close());
+    return `http://127.0.0.1:${server.address().port}`;
+  }
+
+  /** Starts a worker for the page's email tasks, with the provider at `url`. */
+  function startSender(url) {
+    vi.stubEnv('EMAIL_API_URL', url);
+    onTestFinished(() => vi.unstubAllEnvs());
+    startWorker(page, 'tasks.ts');
+    return makeApp(redis, { prefix: 'sheaf' });
+  }
+
+  test('its override is set and ended', async () => {
+    expect(await run(page, 'override.ts')).toBe('5/s and 50000/d\n14/s and 50000/d\n');
+  });
+
+  test('its email outlasts more 429s than it has retries, and then a long rest is shown', async () => {
+    const waits = [1, 1, 1, 1, undefined, 3600];
+    const app = startSender(
+      await serve((_path, emails, response) => {
+        const wait = waits.shift();
+        if (wait) response.writeHead(429, { 'retry-after': wait }).end();
+        else response.end(JSON.stringify(emails.map(({ to }) => ({ id: `sent to ${to}` }))));
+      }),
+    );
+    expect(await (await app.sendTask('reset', ['ada'])).get()).toBe('sent to ada');
+
+    await app.sendTask('newsletter', ['bob']);
+    await expect
+      .poll(async () => (await app.taskNamed('newsletter').status()).resting, { timeout: 30_000 })
+      .toMatchObject({ reason: 'throttle' });
+    expect(await run(page, 'why.ts')).toMatch(
+      /^resting for a throttle until .*\n\d used of 14\/s\n6 used of 50000\/d\n$/,
+    );
+  });
+
+  test('its webhook that answers 429 holds up no other', async () => {
+    const url = await serve((path, _events, response) =>
+      response.writeHead(path === '/busy' ? 429 : 200, { 'retry-after': 3600 }).end(),
+    );
+    startWorker(page, 'webhooks.ts');
+    const webhook = makeApp(redis, { prefix: 'sheaf' }).taskNamed('webhook');
+    await webhook.delay(`${url}/busy`, 'paid');
+    await expect
+      .poll(async () => (await webhook.status()).restingKeys.first, { timeout: 30_000 })
+      .toMatchObject([{ key: `${url}/busy`, reason: 'throttle' }]);
+    await (await webhook.delay(`${url}/free`, 'paid')).get();
+    expect(await webhook.stats()).toMatchObject({ waiting: 1, dead: 0 });
+  });
+
+  describe.each([
+    ['the page', join(scratch, page, 'retry-after.ts')],
+    ['the example', join(root, 'examples/email-api/retry-after.ts')],
+  ])('the reading of Retry-After in %s', (_where, file) => {
+    test.each([
+      ['120', 120],
+      ['1.5', 1.5],
+      ['0', 1],
+      ['99999999999', 86_400],
+      ['Wed, 30 Sep 2026 12:01:30 GMT', 90],
+      ['Wed, 30 Sep 2026 11:00:00 GMT', 1],
+      ['soon', 5],
+      ['', 5],
+      [undefined, 5],
+    ])('takes %j as %d s', async (header, seconds) => {
+      const { retryAfter } = await import(file);
+      const now = vi.spyOn(Date, 'now').mockReturnValue(Date.parse('2026-09-30T12:00:00Z'));
+      onTestFinished(() => now.mockRestore());
+      expect(retryAfter(new Response(null, { headers: header === undefined ? {} : { 'retry-after': header } }))).toBe(
+        seconds,
+      );
+    });
+  });
+});
+
+test('the page on calling runs only the latest request', { timeout: 60_000 }, async () => {
+  expect(await run('docs/calling.md', 'latest.ts')).toBe('saving "Hello"\nREVOKED\n');
+});
+
+test('the page on schedules saves, lists and removes one', { timeout: 60_000 }, async () => {
+  const printed = await run('docs/schedules.md', 'saved.ts');
+  expect(printed).toContain('report for ada: 0 9 * * 1 in Asia/Tokyo\n');
+  expect(printed).toMatch(/\ntrue\n$/);
 });
 
 describe('shell blocks', () => {

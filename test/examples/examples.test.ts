@@ -27,6 +27,40 @@ test('bulk-email delivers each row once, retries a 450, and keeps a 550 as a dea
   expect(output.match(/^Dead letter.*/gm)).toEqual([expect.stringMatching(/unknown@example.com: .*550/)]);
 });
 
+test('email-api gets through a 429 with no retry, lets a reset overtake, and has a result for each reader', async () => {
+  const { output, batches } = await complete('example', 'email-api');
+
+  const results = readFileSync(outputOf('email-api', 'results.txt'), 'utf8');
+  expect(new Set(results.match(/^harvest\/reader\d+@/gm)).size).toBe(599);
+  expect(new Set(results.match(/message-\d+$/gm)).size).toBe(599);
+  expect(results).toContain('harvest/unknown@example.com: No such mailbox');
+  expect(output).toContain('The provider accepted 600 emails');
+  expect(total(batches, 'released')).toBeGreaterThanOrEqual(50);
+  expect([total(batches, 'retried'), total(batches, 'failed')]).toEqual([0, 1]);
+  expect(Number(/reset went out as message-(\d+)/.exec(output)[1])).toBeLessThan(600);
+  // Both tasks spend one daily quota.
+  expect(Number(/'50000\/d'\s*│\s*(\d+)/.exec(output)[1])).toBe(total(batches, 'size'));
+});
+
+test('search-index writes only the last version of each product, in a batch for each shop', async () => {
+  const { output, batches } = await complete('example', 'search-index');
+
+  const indexed = (shop) => query(outputOf('search-index', `${shop}.db`), 'SELECT text FROM products ORDER BY rowid');
+  expect(output).toContain('86 edits left 5 requests waiting.');
+  expect(
+    batches
+      .slice(0, 2)
+      .map(({ key, size, trigger }) => [key, size, trigger])
+      .sort(),
+  ).toEqual([
+    ['bakery', 3, 'quiet'],
+    ['dairy', 2, 'quiet'],
+  ]);
+  expect(indexed('bakery')).toHaveLength(3);
+  expect(indexed('dairy')).toEqual([{ text: 'Yoghurt with plums' }, { text: 'Salted butter' }]);
+  expect(output.match(/(?<=at the dairy: ).*/g)).toEqual(['Yoghurt with honey', 'nothing']);
+});
+
 test('report-pipeline writes every sale in bulk, and then builds one report of them all', async () => {
   const { batches } = await complete('example', 'report-pipeline');
 
