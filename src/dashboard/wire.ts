@@ -22,7 +22,9 @@ export interface TaskView {
   keys: number;
   workers: number;
   paused: boolean;
+  pausedWaiting: number;
   rateLimited: boolean;
+  resting: { reason: 'rateLimit' | 'throttle' } | null;
   oldestWaiting: number | null;
   flushIn: number | null;
   throughput: number;

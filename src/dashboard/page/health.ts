@@ -24,7 +24,10 @@ export function healthOf(task: TaskView): Health {
   }
   // This comes and goes with every batch, and a sentence that did too would shake the page.
   if (task.rateLimited) return { tone: 'warn', label: 'Rate-limited' };
-  if (rule && oldestWaiting !== null && oldestWaiting > rule.flushInterval + LATE_SECONDS) {
+  if (task.resting) return { tone: 'warn', label: 'Throttled' };
+  if (running === 0 && waiting > 0 && waiting === task.pausedWaiting) return { tone: 'warn', label: 'Campaign paused' };
+  // The oldest request may be one of a paused campaign or a resting key, which makes no batch due.
+  if (rule && task.flushIn === 0 && oldestWaiting !== null && oldestWaiting > rule.flushInterval + LATE_SECONDS) {
     return { tone: 'warn', label: 'Behind', explanation: 'Requests are waiting well past their time to flush.' };
   }
   return waiting + running + task.throughput > 0 ? { tone: 'good', label: 'Active' } : { tone: 'calm', label: 'Idle' };
@@ -46,8 +49,8 @@ export function bufferShare({ waiting, keys, rule }: TaskView): number | null {
 }
 
 /** When the next batch is due, in a word or two. */
-export function nextFlush({ flushIn, paused, waiting }: TaskView): string {
+export function nextFlush({ flushIn, paused, resting, waiting }: TaskView): string {
   if (flushIn === null || waiting === 0) return NONE;
-  if (paused) return 'held';
+  if (paused || resting?.reason === 'throttle') return 'held';
   return flushIn === 0 ? 'due' : `in ${duration(Math.ceil(flushIn))}`;
 }

@@ -59,8 +59,8 @@ function describeRule(rule: RuleView | null): string {
     rule.keyed && 'a buffer for each key',
     rule.exclusive && 'exclusive',
     rule.acksLate && 'acksLate',
-    rateLimit?.requests && `up to ${rateLimit.requests.replace('/', ' requests/')}`,
-    rateLimit?.batches && `up to ${rateLimit.batches.replace('/', ' batches/')}`,
+    rateLimit?.requests && `up to ${rateLimit.requests.replaceAll('/', ' requests/')}`,
+    rateLimit?.batches && `up to ${rateLimit.batches.replaceAll('/', ' batches/')}`,
     maxWaiting !== null && `holds ${figure(maxWaiting)} at most`,
   ]
     .filter(Boolean)
