@@ -1,6 +1,7 @@
 // What commands are declared with: help and actions, the flags that several share, and parsers for flags' values.
 import { type Command, InvalidArgumentError, Option } from 'commander';
 import type { Priority } from '../index.js';
+import { CommandError } from './exit.js';
 import { parseJson } from './text.js';
 
 /** The flags that every command takes. */
@@ -29,6 +30,17 @@ export interface SendingFlags extends AnswerFlags {
   timeout?: number;
 }
 
+/** The flags of a command that takes a request's arguments. */
+export interface ArgumentFlags {
+  args?: unknown;
+  kwargs?: Record<string, unknown>;
+}
+
+/** The flag of a command that can act on one key of `groupBy`. */
+export interface KeyFlags {
+  key?: string;
+}
+
 /** Adapts a function of a command's flags and operands to Commander. The flags include the global ones. */
 export function withFlags(
   run: (flags: never, ...operands: never[]) => Promise<void>,
@@ -53,6 +65,25 @@ export const jsonFlag = (): Option => new Option('--json', 'print JSON');
 
 /** The flag of a command that asks first. */
 export const yesFlag = (): Option => new Option('-y, --yes', 'do not ask first');
+
+/** The flag of a command that can act on one key of `groupBy`. A key is text, so `007` is not `7`. */
+export const keyFlag = (description: string): Option => new Option('--key <key>', description);
+
+/** Adds the operands and flags that give a request's arguments. */
+export function takesArguments(command: Command): Command {
+  return command
+    .argument('[args...]', 'each argument, as JSON', (text, earlier: unknown[] = []) => [...earlier, json(text)])
+    .option('--args <json>', 'all arguments, as one JSON array', json)
+    .option('--kwargs <json>', 'named arguments, as a JSON object', json);
+}
+
+/** A request's arguments, from the operands or from --args. */
+export function argumentsOf(flags: ArgumentFlags, operands: unknown[]): unknown[] {
+  const { args = operands } = flags;
+  if (flags.args !== undefined && operands.length > 0) throw new CommandError('give arguments or --args, not both.');
+  if (!Array.isArray(args)) throw new CommandError(`--args must be a JSON array, as in '[1, "two"]'.`);
+  return args;
+}
 
 /** Adds the flags of a command that can wait for work to end. */
 export function canWait(command: Command, what: string): Command {
@@ -89,6 +120,11 @@ export const port = wholeNumber(0, 65_535);
 export function seconds(text: string): number {
   if (/^\d*\.?\d+$/.test(text)) return Number(text);
   throw new InvalidArgumentError('It must be a number of seconds, such as 30 or 0.5.');
+}
+
+/** Reads a number of seconds, or leaves a time as text for the library to read. */
+export function secondsOrTime(text: string): number | string {
+  return /^[\d.]+$/.test(text) ? seconds(text) : text;
 }
 
 /** Reads a number of seconds for a timer, which cannot wait much longer than 24 days. */

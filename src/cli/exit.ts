@@ -64,13 +64,27 @@ export async function exit(): Promise<never> {
   process.exit();
 }
 
-/** Lets the reader of the output leave early, as `head` does, without stopping a worker or an import half-way. */
-export function tolerateClosedPipes(): void {
+/**
+ * Listens for failures to write standard output or standard error, as on a full disk. A reader that leaves early, as
+ * `head` does, is no failure: it must not stop a worker or an import half-way.
+ */
+export function onOutputError(listener: (error: Error) => void): void {
   for (const stream of [process.stdout, process.stderr]) {
     stream.on('error', (error: NodeJS.ErrnoException) => {
-      if (error.code !== 'EPIPE') throw error;
+      if (error.code !== 'EPIPE') listener(error);
     });
   }
+}
+
+/** Makes the command fail, with one line, if its output cannot be written. */
+export function failOnOutputError(): void {
+  let hasReported = false;
+  onOutputError((error) => {
+    process.exitCode = EXIT.failed;
+    // Every later write fails too, and this line may be one of them.
+    if (!hasReported) reportFailure(`the output could not be written: ${error.message}`);
+    hasReported = true;
+  });
 }
 
 /** The exit code that shells give to a process that a signal ended: 130 for SIGINT, and 143 for SIGTERM. */

@@ -1,9 +1,9 @@
-import type { App, DefinedTask, TaskClient } from '../index.js';
+import type { App, DefinedTask, FlushRule, TaskClient } from '../index.js';
 import type { GlobalFlags, SendingFlags } from './command.js';
 import { CommandError } from './exit.js';
 import { withApp } from './open-app.js';
 import { note } from './output.js';
-import { shorten, span } from './text.js';
+import { counted, describeRest, shellWord, shorten, span } from './text.js';
 
 const NOTICEABLE_WAIT_SECONDS = 5;
 
@@ -33,24 +33,41 @@ export async function findRecipient(app: App, name: string, flags: SendingFlags)
 
 /** Warns if nothing will run a task's requests for now. */
 export async function noteIfStalled(task: TaskClient): Promise<void> {
-  const { paused, workers } = await task.status();
+  const { paused, workers, resting } = await task.status();
   if (paused) note(`task "${task.name}" is paused, so its requests wait until it is resumed.`);
   else if (workers.length === 0) note(`task "${task.name}" has no worker, so its requests wait until one starts.`);
+  else if (resting && resting.until.getTime() - Date.now() >= NOTICEABLE_WAIT_SECONDS * 1000) {
+    note(`task "${task.name}" is ${describeRest(resting)}.`);
+  }
 }
 
 /** Explains a wait for a buffer that is not full, which would otherwise look like a hang. */
 export async function noteIfBuffered(task: TaskClient): Promise<void> {
-  const { paused, workers, rateLimited, waiting, flushIn } = await task.status();
-  if (paused || workers.length === 0 || rateLimited || waiting === 0) return;
+  const { paused, workers, resting, restingKeys, waiting, pausedWaiting, flushIn } = await task.status();
+  if (paused || workers.length === 0 || resting || waiting === pausedWaiting) return;
   if (flushIn === null || flushIn < NOTICEABLE_WAIT_SECONDS) return;
-  note(`task "${task.name}" flushes its buffer in ${span(flushIn)}. "sheaf flush" does so at once.`);
+  // The wait may then be for the end of a rest, which no flush shortens.
+  if (restingKeys.count > 0) {
+    const keys = counted(restingKeys.count, 'key');
+    note(`task "${task.name}" has ${keys} resting. "sheaf status ${shellWord(task.name)}" says until when.`);
+  } else note(`task "${task.name}" flushes its buffer in ${span(flushIn)}. "sheaf flush" does so at once.`);
 }
 
 /** Refuses to wait for a task that stores no results. Call it before anything is sent. */
 export async function requireResults(task: TaskClient): Promise<void> {
-  const { rule } = 'rule' in task ? (task as DefinedTask) : await task.status();
-  if (rule?.ignoreResult)
+  if ((await ruleOf(task))?.ignoreResult)
     throw new CommandError(`task "${task.name}" has ignoreResult, so there is no result to wait for.`);
+}
+
+/** Refuses --key for a task that has no keys. */
+export async function requireKeys(task: TaskClient): Promise<void> {
+  if ((await ruleOf(task))?.keyed === false)
+    throw new CommandError(`task "${task.name}" has no groupBy, so --key does not apply to it.`);
+}
+
+/** The rule in the user's app, or else that of the task's latest worker. */
+async function ruleOf(task: TaskClient): Promise<FlushRule | null> {
+  return ('rule' in task ? (task as DefinedTask) : await task.status()).rule;
 }
 
 async function noSuchTask(app: App, name: string, known: string[]): Promise<string> {

@@ -1,13 +1,14 @@
 #!/usr/bin/env node
 import { CommanderError } from 'commander';
-import { EXIT, exit, reportFailure, tolerateClosedPipes } from './exit.js';
+import { EXIT, exit, failOnOutputError, reportFailure } from './exit.js';
 import { createProgram } from './program.js';
 
-tolerateClosedPipes();
+failOnOutputError();
 try {
   await createProgram().parseAsync();
 } catch (error) {
   // Commander has already printed its own errors, and its help.
-  process.exitCode = error instanceof CommanderError ? error.exitCode && EXIT.badInput : reportFailure(error);
+  const code = error instanceof CommanderError ? error.exitCode && EXIT.badInput : reportFailure(error);
+  if (code !== EXIT.done) process.exitCode = code;
 }
 await exit();

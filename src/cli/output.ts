@@ -46,18 +46,21 @@ export function print(text: string): void {
   process.stdout.write(`${text}\n`);
 }
 
-/** Prints pieces of text that are already safe, no faster than they are read. It stops if the reader leaves. */
+/** Prints lines that are already safe, no faster than they are read. It stops if the reader leaves or the disk fills. */
 export async function printAll(pieces: AsyncIterable<string>): Promise<void> {
   const write = (text: string): Promise<unknown> => new Promise((done) => process.stdout.write(text, done));
   let gathered = '';
   for await (const piece of pieces) {
+    if (gathered.length >= WRITE_LENGTH) {
+      const failure = await write(gathered);
+      if (failure) return;
+      gathered = '';
+    }
     gathered += piece;
-    if (gathered.length < WRITE_LENGTH) continue;
-    const readerLeft = await write(gathered);
-    if (readerLeft) return;
-    gathered = '';
   }
-  await write(gathered);
+  // Node reports no error for a write that only partly fits on the disk. So the last newline has a write of its own.
+  const failure = await write(gathered.slice(0, -1));
+  if (!failure) await write(gathered.slice(-1));
 }
 
 /** Prints a command's answer: its data with --json, or else one sentence. */

@@ -1,6 +1,6 @@
 // Turns values into text that is safe to print, for people or as JSON, and reads JSON.
 import { randomUUID } from 'node:crypto';
-import type { FlushRule } from '../index.js';
+import type { FlushRule, Rest } from '../index.js';
 
 // Control characters, line separators, and the marks that reverse the direction of the text after them.
 const UNSAFE = /[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu;
@@ -57,17 +57,33 @@ export function timestamp(date: Date): string {
 
 /** A flush rule in words, as in "100 requests or 10 s, for each key". */
 export function describeRule(rule: FlushRule): string {
-  const { flushEvery, flushInterval, rateLimit } = rule;
+  const { flushEvery, flushInterval, flushQuiet, rateLimit, keyLimit, sharedLimits = [], priority } = rule;
   const count = flushEvery === null ? 'after' : `${counted(flushEvery, 'request')} or`;
   const parts = [
     flushEvery === 1 ? 'each request' : `${count} ${span(flushInterval)}`,
+    flushQuiet && `or after ${span(flushQuiet)} of quiet`,
     rule.keyed && 'for each key',
     rule.exclusive && 'one batch at a time',
-    rateLimit?.requests && `at most ${rateLimit.requests.replace('/', ' requests/')}`,
-    rateLimit?.batches && `at most ${rateLimit.batches.replace('/', ' batches/')}`,
+    rateLimit && `at most ${describeRates(rateLimit)}`,
+    keyLimit && `each key at most ${describeRates(keyLimit)}`,
+    ...sharedLimits.map((name) => `shares the limit "${name}"`),
+    priority && `${priority} priority`,
     rule.acksLate && 'at least once',
   ];
   return parts.filter(Boolean).join(', ');
+}
+
+/** Rates in words, as in "14 requests/s and 1 batch/10s". Each is given as in a flush rule, with commas in a list. */
+export function describeRates({ requests, batches }: NonNullable<FlushRule['rateLimit']>): string {
+  const spell = (rates: string | undefined, noun: string, plural: string): string[] =>
+    (rates?.split(', ') ?? []).map((rate) => rate.replace(/^\d+/, (count) => counted(Number(count), noun, plural)));
+  return [...spell(requests, 'request', 'requests'), ...spell(batches, 'batch', 'batches')].join(' and ');
+}
+
+/** Why a task rests and until when, as in "throttled until 2026-03-01T09:30:00Z". */
+export function describeRest({ reason, limit, until }: Rest): string {
+  const why = reason === 'throttle' ? 'throttled' : 'rate-limited';
+  return `${why}${limit === null ? '' : ` on "${limit}"`} until ${timestamp(until)}`;
 }
 
 // Node 20's JSON cannot read or write an integer that is too large for a double. So such an integer goes through

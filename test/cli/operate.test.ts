@@ -46,7 +46,7 @@ describe('status', () => {
     const task = await serve(redis, { flushEvery: 1, rateLimit: { batches: '1/h' } }, () => {});
     await sendAll(task, range(3));
     await expect.poll(async () => (await task.status()).rateLimited).toBe(true);
-    expect((await run(redis, ['status'])).stdout).toContain('rate-limited');
+    expect((await run(redis, ['status'])).stdout).toMatch(/rate-limited until \S+Z$/m);
   });
 
   test('--watch follows the counts until it is stopped', async () => {
@@ -92,6 +92,16 @@ describe('call and result', () => {
     });
     const waited = await ask(redis, ['call', 'task', '--args', '[5]', '--wait']);
     expect(waited).toMatchObject({ state: 'SUCCESS', value: { args: [5] } });
+  });
+
+  test('--collapse-key replaces the waiting request that has that key', async () => {
+    const task = makeApp(redis).taskNamed('task');
+    const old = await task.applyAsync([1], { collapseKey: 42 });
+    await ask(redis, ['call', 'task', '2', '--collapse-key', '042']);
+    expect(await old.state()).toBe('PENDING');
+    await ask(redis, ['call', 'task', '3', '--collapse-key', '42']);
+    expect(await old.peek()).toMatchObject({ state: 'REVOKED', error: { name: 'SupersededError' } });
+    expect(await task.stats()).toMatchObject({ waiting: 2 });
   });
 
   test('the exit code tells a failure from a request that has not ended', async () => {

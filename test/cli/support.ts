@@ -84,3 +84,15 @@ export async function startWorkerCommand(redis, cwd, flags = [], options = {}) {
   await worker.until('ready');
   return worker;
 }
+
+/** The rows of a printed table, each with its cells under their titles. */
+export function rowsOf(text) {
+  const [titles, ...rows] = text
+    .trim()
+    .split('\n')
+    .map((line) => line.split(/ {2,}/));
+  return rows.map((cells) => Object.fromEntries(titles.map((title, at) => [title, cells[at]])));
+}
+
+/** A time as the command prints it. */
+export const stamp = (date) => `${date.toISOString().slice(0, 19)}Z`;

@@ -1,21 +1,32 @@
 import type { Command } from 'commander';
 import type { App, AsyncResult, Result } from '../../index.js';
-import type { AnswerFlags, AskingFlags, SendingFlags } from '../command.js';
-import { addCommand, canWait, json, jsonFlag, seconds, sends, withFlags, yesFlag } from '../command.js';
-import { CommandError, EXIT, interruptible } from '../exit.js';
+import type { AnswerFlags, ArgumentFlags, AskingFlags, SendingFlags } from '../command.js';
+import {
+  addCommand,
+  argumentsOf,
+  canWait,
+  json,
+  jsonFlag,
+  seconds,
+  secondsOrTime,
+  sends,
+  takesArguments,
+  withFlags,
+  yesFlag,
+} from '../command.js';
+import { EXIT, interruptible } from '../exit.js';
 import { findRecipient, noteIfBuffered, noteIfStalled, requireResults, withTask } from '../find-task.js';
 import { withApp } from '../open-app.js';
 import { answer, confirm, note, print } from '../output.js';
 import { counted, printable, timestamp, toJson } from '../text.js';
 
-interface CallFlags extends SendingFlags {
-  args?: unknown;
-  kwargs?: Record<string, unknown>;
+interface CallFlags extends SendingFlags, ArgumentFlags {
   headers?: Record<string, unknown>;
   countdown?: number;
   eta?: string;
   expires?: number | string;
   id?: string;
+  collapseKey?: string;
 }
 
 interface ResultFlags extends AnswerFlags {
@@ -28,15 +39,14 @@ export function declareRequests(program: Command): void {
   const callCommand = addCommand(program, 'call <task>', 'send one request, and print its id', [
     'call add 2 3 --wait',
     `call send-email '{"to": "user1@example.com"}' --countdown 60`,
-  ])
-    .argument('[args...]', 'each argument, as JSON', (text, earlier: unknown[] = []) => [...earlier, json(text)])
-    .option('--args <json>', 'all arguments, as one JSON array', json)
-    .option('--kwargs <json>', 'named arguments, as a JSON object', json)
+  ]);
+  takesArguments(callCommand)
     .option('--headers <json>', 'headers, as a JSON object', json)
     .option('--countdown <seconds>', 'the wait before the request is ready', seconds)
     .option('--eta <time>', 'when the request is ready, as ISO text')
     .option('--expires <when>', 'revoke it unless it starts by then: seconds, or ISO text', secondsOrTime)
     .option('--id <id>', 'your own id, which is accepted once')
+    .option('--collapse-key <key>', 'replace the request with this key that has not started, if there is one')
     .action(withFlags(call));
   sends(canWait(callCommand, 'wait for the result, and print it instead'));
 
@@ -52,19 +62,23 @@ export function declareRequests(program: Command): void {
     .action(withFlags(revoke));
 }
 
-function secondsOrTime(text: string): number | string {
-  return /^[\d.]+$/.test(text) ? seconds(text) : text;
-}
-
 /** Sends one request, and prints its id, or with --wait its result. */
 async function call(flags: CallFlags, name: string, given: unknown[]): Promise<void> {
-  const { args = given, kwargs, headers, countdown, eta, expires, id, priority, allowEviction } = flags;
-  if (flags.args !== undefined && given.length > 0) throw new CommandError('give arguments or --args, not both.');
-  if (!Array.isArray(args)) throw new CommandError(`--args must be a JSON array, as in '[1, "two"]'.`);
+  const { kwargs, headers, countdown, eta, expires, id, priority, collapseKey, allowEviction } = flags;
+  const args = argumentsOf(flags, given);
   const send = async (app: App): Promise<void> => {
     const task = await findRecipient(app, name, flags);
     if (flags.wait) await requireResults(task);
-    const request = await task.applyAsync(args, { kwargs, headers, countdown, eta, expires, id, priority });
+    const request = await task.applyAsync(args, {
+      kwargs,
+      headers,
+      countdown,
+      eta,
+      expires,
+      id,
+      priority,
+      collapseKey,
+    });
     if (!flags.wait) answer(flags, { id: request.id, duplicate: request.duplicate }, request.id);
     if (request.duplicate) note(`the id "${request.id}" was already taken, so nothing was added.`);
     else await noteIfStalled(task);

@@ -1,14 +1,25 @@
 import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Command } from 'commander';
-import type { App, ScheduleStatus, TaskStatus, WorkerStatus } from '../../index.js';
+import type { App, KeyRest, TaskStatus, WorkerStatus } from '../../index.js';
 import type { AnswerFlags } from '../command.js';
 import { addCommand, jsonFlag, timerSeconds, withFlags } from '../command.js';
 import { EXIT, exitCodeOf, messageOf, stopSignal } from '../exit.js';
 import { findTask } from '../find-task.js';
 import { withApp } from '../open-app.js';
 import { type Column, note, paint, print, table } from '../output.js';
-import { counted, describeRule, digits, oneLine, printable, span, timestamp, toJson } from '../text.js';
+import {
+  counted,
+  describeRest,
+  describeRule,
+  digits,
+  oneLine,
+  printable,
+  shorten,
+  span,
+  timestamp,
+  toJson,
+} from '../text.js';
 
 interface StatusFlags extends AnswerFlags {
   watch?: boolean;
@@ -53,12 +64,11 @@ const STUCK_COLUMNS: Column<StuckRow>[] = [
   { title: 'WORKER', cell: (batch) => batch.workerId },
 ];
 
-const SCHEDULE_COLUMNS: Column<ScheduleStatus>[] = [
-  { title: 'SCHEDULE', cell: ({ name }) => name },
-  { title: 'ACTION', cell: ({ action, task }) => `${action} ${task}` },
-  { title: 'WHEN', cell: ({ cron, every, timezone }) => (every ? `every ${span(every)}` : `${cron} (${timezone})`) },
-  { title: 'NEXT RUN', cell: ({ nextRun }) => timestamp(nextRun) },
-  { title: 'LAST RUN', cell: ({ lastRun }) => (lastRun ? timestamp(lastRun) : 'never') },
+const RESTING_COLUMNS: Column<KeyRest & { task: string }>[] = [
+  { title: 'RESTING KEY', cell: ({ key }) => shorten(key, 80) },
+  { title: 'TASK', cell: ({ task }) => task },
+  { title: 'WHY', cell: ({ reason }) => (reason === 'throttle' ? 'throttled' : 'at its limit') },
+  { title: 'UNTIL', cell: ({ until }) => timestamp(until) },
 ];
 
 /** Declares `sheaf status`. */
@@ -72,13 +82,6 @@ export function declareStatus(program: Command): void {
     .option('--interval <seconds>', 'the time between looks, with --watch', timerSeconds, 1)
     .addOption(jsonFlag())
     .action(withFlags(status));
-}
-
-/** Declares `sheaf schedules`. */
-export function declareSchedules(program: Command): void {
-  addCommand(program, 'schedules', 'list the schedules and their next runs', ['schedules --json'])
-    .addOption(jsonFlag())
-    .action(withFlags(schedules));
 }
 
 /** Prints the counts of every task, or of some tasks with their rules and workers. */
@@ -119,9 +122,21 @@ function render(app: App, tasks: TaskStatus[], inDetail: boolean): string {
     ...(workers.length > 0 ? [table(WORKER_COLUMNS, workers)] : []),
   ]);
   const stuck = stuckBatches(tasks);
-  return [table(TASK_COLUMNS, tasks), ...(stuck.length > 0 ? [table(STUCK_COLUMNS, stuck)] : []), ...details].join(
-    '\n\n',
+  return [
+    table(TASK_COLUMNS, tasks),
+    ...(stuck.length > 0 ? [table(STUCK_COLUMNS, stuck)] : []),
+    ...renderRestingKeys(tasks),
+    ...details,
+  ].join('\n\n');
+}
+
+/** The keys of each task whose rests end first, and how many others rest. It gives nothing if none does. */
+function renderRestingKeys(tasks: TaskStatus[]): string[] {
+  const rows = tasks.flatMap(({ name, restingKeys }) => restingKeys.first.map((rest) => ({ ...rest, task: name })));
+  const others = tasks.flatMap(({ name, restingKeys: { count, first } }) =>
+    count > first.length ? [printable(`and ${counted(count - first.length, 'more key')} of ${name}`)] : [],
   );
+  return rows.length > 0 ? [[table(RESTING_COLUMNS, rows), ...others].join('\n')] : [];
 }
 
 /** Each stuck batch once, though its worker is listed under every task that it serves. */
@@ -136,25 +151,24 @@ function describeFill({ meanBatchSize, batchFill }: TaskStatus): string {
   return meanBatchSize === null ? '-' : digits(meanBatchSize);
 }
 
-function describeState({ paused, workers, rateLimited, waiting, running, flushIn }: TaskStatus): string {
+function describeState(task: TaskStatus): string {
+  const { paused, workers, resting, restingKeys } = task;
   const stuck = workers.filter((worker) => worker.stuck.length > 0).length;
   const obstacles = [
     paused && 'paused',
     workers.length === 0 && 'no worker',
     stuck > 0 && `${counted(stuck, 'worker')} stuck`,
-    rateLimited && 'rate-limited',
+    resting && describeRest(resting),
   ];
-  if (obstacles.some(Boolean)) return obstacles.filter(Boolean).join(', ');
-  if (running > 0) return 'running';
-  if (waiting === 0) return 'idle';
-  return flushIn ? `flush in ${span(flushIn)}` : 'due';
+  const parts = obstacles.some(Boolean) ? obstacles : [describeWork(task)];
+  return [...parts, restingKeys.count > 0 && `${counted(restingKeys.count, 'key')} resting`].filter(Boolean).join(', ');
 }
 
-/** Lists the schedules that workers have stored. */
-function schedules(flags: AnswerFlags): Promise<void> {
-  return withApp(flags, async (app) => {
-    const all = await app.schedules();
-    if (flags.json) print(toJson(all));
-    else print(all.length > 0 ? table(SCHEDULE_COLUMNS, all) : 'No worker has stored a schedule.');
-  });
+/** What a task that nothing holds up is doing. It gives nothing if all its keys rest, since no flush is then to come. */
+function describeWork({ waiting, pausedWaiting, running, keys, restingKeys, flushIn }: TaskStatus): string | undefined {
+  if (running > 0) return 'running';
+  if (waiting === 0) return 'idle';
+  if (waiting === pausedWaiting) return 'campaign paused';
+  if (restingKeys.count > 0 && restingKeys.count >= keys) return undefined;
+  return flushIn ? `flush in ${span(flushIn)}` : 'due';
 }

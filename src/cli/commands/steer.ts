@@ -1,10 +1,12 @@
 import type { Command } from 'commander';
-import type { AnswerFlags, AskingFlags } from '../command.js';
-import { addCommand, jsonFlag, withFlags, yesFlag } from '../command.js';
+import type { AnswerFlags, AskingFlags, KeyFlags } from '../command.js';
+import { addCommand, jsonFlag, keyFlag, withFlags, yesFlag } from '../command.js';
 import { interruptible } from '../exit.js';
-import { noteIfStalled, withTask } from '../find-task.js';
-import { answer, confirm } from '../output.js';
+import { noteIfStalled, requireKeys, withTask } from '../find-task.js';
+import { answer, confirm, note } from '../output.js';
 import { counted, digits } from '../text.js';
+
+const PART_PURGED = 'Some requests may be purged. The rest are still queued.';
 
 /** Declares `sheaf flush`, `sheaf pause`, `sheaf resume` and `sheaf purge`. */
 export function declareSteering(program: Command): void {
@@ -15,18 +17,31 @@ export function declareSteering(program: Command): void {
     ['purge', purge, 'end every waiting and delayed request as REVOKED'],
   ] as const) {
     const command = addCommand(program, `${name} <task>`, description, [`${name} send-email`]);
+    if (name === 'flush' || name === 'purge') command.addOption(keyFlag('only this key of groupBy'));
     if (name === 'purge') command.addOption(yesFlag());
     command.addOption(jsonFlag()).action(withFlags(run));
   }
 }
 
 /** Makes all that a task has waiting due now. */
-function flush(flags: AnswerFlags, name: string): Promise<void> {
+function flush(flags: AnswerFlags & KeyFlags, name: string): Promise<void> {
+  if (flags.key !== undefined) return flushKey(flags, name, flags.key);
   return withTask(flags, name, async (task) => {
-    const { waiting } = await task.stats();
+    const { waiting, pausedWaiting } = await task.status();
+    const flushed = waiting - pausedWaiting;
     await task.flush();
-    answer(flags, { task: name, flushed: waiting }, `Flushed ${counted(waiting, 'waiting request')} of "${name}".`);
-    if (waiting > 0) await noteIfStalled(task);
+    answer(flags, { task: name, flushed }, `Flushed ${counted(flushed, 'waiting request')} of "${name}".`);
+    if (flushed > 0) await noteIfStalled(task);
+  });
+}
+
+/** Makes all that one key has waiting due now. */
+function flushKey(flags: AnswerFlags, name: string, key: string): Promise<void> {
+  return withTask(flags, name, async (task) => {
+    await requireKeys(task);
+    await task.flush({ key });
+    answer(flags, { task: name, key }, `Flushed whatever was waiting under the key "${key}" of "${name}".`);
+    await noteIfStalled(task);
   });
 }
 
@@ -48,7 +63,8 @@ function resume(flags: AnswerFlags, name: string): Promise<void> {
 }
 
 /** Ends a task's waiting and delayed requests as REVOKED. */
-function purge(flags: AskingFlags, name: string): Promise<void> {
+function purge(flags: AskingFlags & KeyFlags, name: string): Promise<void> {
+  if (flags.key !== undefined) return purgeKey(flags, name, flags.key);
   return withTask(flags, name, async (task) => {
     const { waiting, delayed } = await task.stats();
     let purged = 0;
@@ -57,8 +73,23 @@ function purge(flags: AskingFlags, name: string): Promise<void> {
         flags,
         `discard ${digits(waiting)} waiting and ${counted(delayed, 'delayed request')} of "${name}"`,
       );
-      purged = await interruptible(() => task.purge(), 'Some requests may be purged. The rest are still queued.');
+      purged = await interruptible(() => task.purge(), PART_PURGED);
     }
     answer(flags, { task: name, purged }, `Purged ${counted(purged, 'request')} of "${name}".`);
+  });
+}
+
+/** Ends one key's waiting and delayed requests as REVOKED. */
+function purgeKey(flags: AskingFlags, name: string, key: string): Promise<void> {
+  return withTask(flags, name, async (task) => {
+    await requireKeys(task);
+    const where = `under the key "${key}" of "${name}"`;
+    await confirm(flags, `discard every waiting and delayed request ${where}`);
+    const purged = await interruptible(() => task.purge({ key }), PART_PURGED);
+    answer(flags, { task: name, key, purged }, `Purged ${counted(purged, 'request')} ${where}.`);
+    const { waiting, delayed, paused, workers } = await task.status();
+    if (delayed > 0 || (waiting > 0 && (paused || workers.length === 0))) {
+      note('the count leaves out requests whose key no worker has computed yet. Any with this key will never run.');
+    }
   });
 }

@@ -2,7 +2,7 @@
 
 import { isDeepStrictEqual } from 'node:util';
 import type { App } from '../../index.js';
-import { exit, exitCodeOf, messageOf, tolerateClosedPipes } from '../exit.js';
+import { exit, exitCodeOf, messageOf } from '../exit.js';
 import { openApp } from '../open-app.js';
 import { toJson } from '../text.js';
 import {
@@ -80,7 +80,6 @@ async function serve(flags: WorkerFlags): Promise<void> {
   await app.close();
 }
 
-tolerateClosedPipes();
 send({ kind: 'listening' });
 try {
   const flags = await Promise.race([toldToStart, mustStop]);

@@ -2,7 +2,7 @@
 import { inspect, types } from 'node:util';
 import type { App, BatchEndEvent, DefinedTask, Logger, Worker } from '../../index.js';
 import type { GlobalFlags } from '../command.js';
-import { EXIT } from '../exit.js';
+import { EXIT, onOutputError } from '../exit.js';
 import { withoutPasswords } from '../text.js';
 import type { Details, Level, UncaughtError } from './log.js';
 
@@ -57,6 +57,10 @@ const MAX_UNCAUGHT_REPORTS = 100;
  */
 export function catchUncaught(report: Reporter): Promise<void> {
   let count = 0;
+  // A worker that cannot write its log stops in the same way.
+  onOutputError((error) => {
+    throw error;
+  });
   return new Promise((resolve) => {
     // Node raises an unhandled rejection as this event too, unless the user's own listener or flag says otherwise.
     process.on('uncaughtException', (thrown: unknown, origin) => {
