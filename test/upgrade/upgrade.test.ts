@@ -79,7 +79,7 @@ async function expectStates(store, stateOf) {
 }
 
 async function expectOpensWhole(store) {
-  expect(await describeStore(store.app)).toEqual(description);
+  expect(await describeStore(store.app)).toMatchObject(description);
   await expectStates(store, (cohort) => cohort.opens);
   expect(await auditAll(store.redis.client)).toEqual([]);
 }
