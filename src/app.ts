@@ -176,7 +176,12 @@ export class App {
    */
   async saveSchedule<Args extends unknown[]>(name: string, options: ScheduleOptions<Args>): Promise<void> {
     const schedule = defineSchedule(name, options, this.#settings.timezone);
-    await this.#pending.track(saveSchedule(this.#requireBroker('saveSchedule()'), schedule));
+    const broker = this.#requireBroker('saveSchedule()');
+    const save = async (): Promise<void> => {
+      if (schedule.call) await this.#clients.get(schedule.task)?.check(schedule.call.args);
+      await saveSchedule(broker, schedule);
+    };
+    await this.#pending.track(save());
   }
 
   /** Removes a schedule that was saved, and gives whether there was one. */

@@ -64,7 +64,11 @@ const windows: Check<Window[]> = (value, refuse) => {
 };
 
 const RATE_CHECKS = { requests: windows, batches: windows };
-const rateOptions = is('like { requests: "100/s" }', (value) => typeof value === 'object' && value !== null);
+const RATE_HINTS = { reserve: 'Only a limit from app.limit() has a reserve.' };
+const rateOptions = is(
+  'like { requests: "100/s" }',
+  (value) => typeof value === 'object' && value !== null && !(DEFINITION in value),
+);
 const share = is<number>('a number from 0 to below 1', (value) => typeof value === 'number' && value >= 0 && value < 1);
 
 /** Accepts the name of a shared limit. */
@@ -77,7 +81,7 @@ export function aboutLimit(name: string): string {
 
 /** Checks the option `name`, which gives rates. It gives nothing if there are none. */
 export function checkRates(where: string, name: string, given: unknown): Rates | undefined {
-  const rates = checkOptions(`${where}: ${name}`, checkValue(where, name, given, rateOptions), RATE_CHECKS);
+  const rates = checkOptions(`${where}: ${name}`, checkValue(where, name, given, rateOptions), RATE_CHECKS, RATE_HINTS);
   return rates.requests || rates.batches ? rates : undefined;
 }
 

@@ -1,10 +1,9 @@
-import { recordError } from '../batch/errors.js';
 import type { Broker } from '../store/broker.js';
 import {
   type CampaignAction,
   type CampaignResult,
   type CampaignSpec,
-  deliverCallbacks,
+  callBackNow,
   readOutcomes,
   type StoredCampaign,
   steer,
@@ -64,12 +63,12 @@ export class RedisCampaigns implements CampaignTransport {
   ) {}
 
   async steer(action: CampaignAction, campaign: CampaignSpec): Promise<void> {
-    if (await steer(this.store, action, campaign)) await this.callBack();
+    if (await steer(this.store, action, campaign)) await callBackNow(this.broker, this.store);
   }
 
   async read(query: CampaignQuery): Promise<{ campaigns: StoredCampaign[]; cursor: string | undefined }> {
     const { campaigns, cursor, hasCallback } = await this.store.run(readCampaigns, query);
-    if (hasCallback) await this.callBack();
+    if (hasCallback) await callBackNow(this.broker, this.store);
     return { campaigns: campaigns.map((json) => JSON.parse(json)), cursor };
   }
 
@@ -87,14 +86,5 @@ export class RedisCampaigns implements CampaignTransport {
       remove();
       if (this.waits.isEmpty) subscriber.forget(channel);
     };
-  }
-
-  /** For a caller that has ended a campaign, since the task may have no worker just now. It never rejects. */
-  async callBack(): Promise<void> {
-    const { broker, store } = this;
-    await deliverCallbacks(broker, store).catch((error) => {
-      const message = `a campaign's callback waits for a worker of its task to send it: ${recordError(error).message}`;
-      broker.settings.logger.warn(message, { task: store.name });
-    });
   }
 }

@@ -21,6 +21,7 @@ export interface EagerHost {
   /** Takes an id, unless it is taken. What it gives runs the request, or else ends it with a given result. */
   accept(request: Outgoing): ((result?: Result) => Promise<Result>) | undefined;
   has(id: string): boolean;
+  ignoresResults(): boolean;
   /** Sends a request to any task of the app. */
   sendTo(task: string, request: Outgoing): Promise<unknown>;
 }
@@ -30,6 +31,7 @@ interface EagerCampaign extends StoredCampaign {
   readonly onEnd: string | undefined;
   /** The requests that have not started, by id. */
   readonly held: Map<string, (result?: Result) => Promise<Result>>;
+  readonly ids: Set<string>;
   readonly outcomes: CampaignResult[];
   addedAtMs: number;
   closesAs?: 'finished' | 'cancelled' | 'abandoned';
@@ -56,6 +58,7 @@ export class EagerCampaigns implements CampaignTransport {
         continue;
       }
       campaign.held.set(request.id, run);
+      campaign.ids.add(request.id);
       campaign.total++;
       campaign.pending++;
     }
@@ -94,9 +97,31 @@ export class EagerCampaigns implements CampaignTransport {
     return this.#waits.add(name, wake);
   }
 
+  /** Whether an id is that of a campaign's request. */
+  has(id: string): boolean {
+    return this.#ofId(id)?.ids.has(id) ?? false;
+  }
+
+  /** Whether that request waits for its campaign to be resumed. */
+  holds(id: string): boolean {
+    return this.#ofId(id)?.held.has(id) ?? false;
+  }
+
+  async revoke(id: string): Promise<boolean> {
+    const campaign = this.#ofId(id);
+    if (!campaign?.held.has(id)) return false;
+    await this.#finish(campaign, id, new RevokedError('the request was revoked'));
+    await this.#endIfDone(campaign);
+    return true;
+  }
+
   close(): void {
     this.#campaigns.clear();
     this.#waits.wake();
+  }
+
+  #ofId(id: string): EagerCampaign | undefined {
+    return this.#campaigns.get(id.split('/', 1)[0] as string);
   }
 
   async #get(name: string): Promise<EagerCampaign> {
@@ -112,7 +137,15 @@ export class EagerCampaigns implements CampaignTransport {
       const options = { rank: rank ?? defaultRank ?? NORMAL, abandonMs: abandonMs ?? ABANDON_MS, onEnd };
       const number = String(this.#campaigns.size).padStart(SERIAL_DIGITS, '0');
       const times = { createdAtMs: Date.now(), addedAtMs: Date.now() };
-      const start = { name, number, state: 'open' as const, paused: false, held: new Map(), outcomes: [] };
+      const start = {
+        name,
+        number,
+        state: 'open' as const,
+        paused: false,
+        held: new Map(),
+        ids: new Set<string>(),
+        outcomes: [],
+      };
       this.#campaigns.set(name, { ...start, ...counts, ...options, ...times });
     }
     const campaign = await this.#get(name);
@@ -125,17 +158,26 @@ export class EagerCampaigns implements CampaignTransport {
   }
 
   async #runHeld(campaign: EagerCampaign): Promise<void> {
-    for (const [id, run] of campaign.held) {
+    for (const id of campaign.held.keys()) {
       if (campaign.paused) break;
-      campaign.held.delete(id);
-      const error =
-        campaign.closesAs === 'cancelled' && new RevokedError('the request was cancelled with its campaign');
-      const result = await run(error ? { state: 'REVOKED', error } : undefined);
-      campaign.outcomes.push({ id, ...result });
-      campaign.pending--;
-      campaign[result.state === 'SUCCESS' ? 'succeeded' : result.state === 'FAILURE' ? 'failed' : 'revoked']++;
+      const isCancelled = campaign.closesAs === 'cancelled';
+      await this.#finish(
+        campaign,
+        id,
+        isCancelled ? new RevokedError('the request was cancelled with its campaign') : undefined,
+      );
     }
     await this.#endIfDone(campaign);
+  }
+
+  /** Runs a request that is held, or with an error, revokes it. */
+  async #finish(campaign: EagerCampaign, id: string, error: RevokedError | undefined): Promise<void> {
+    const run = campaign.held.get(id) as (result?: Result) => Promise<Result>;
+    campaign.held.delete(id);
+    const result = await run(error && { state: 'REVOKED', error });
+    campaign.outcomes.push({ id, ...result, ...(this.host.ignoresResults() && { value: undefined }) });
+    campaign.pending--;
+    campaign[result.state === 'SUCCESS' ? 'succeeded' : result.state === 'FAILURE' ? 'failed' : 'revoked']++;
   }
 
   async #endIfDone(campaign: EagerCampaign): Promise<void> {

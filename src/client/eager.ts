@@ -38,6 +38,7 @@ export class EagerTransport implements Transport {
       taskName,
       accept: (request) => this.#accept(request),
       has: (id) => this.#results.has(id),
+      ignoresResults: () => find()?.ignoreResult ?? false,
       sendTo: (task, request) => transportOf(task).send([request], undefined),
     });
   }
@@ -59,7 +60,7 @@ export class EagerTransport implements Transport {
   async read(ids: readonly string[]): Promise<Found> {
     const unended = (id: string): Result => ({
       state: 'PENDING',
-      stage: this.#results.has(id) ? 'running' : 'unknown',
+      stage: this.campaigns.holds(id) ? 'waiting' : this.#results.has(id) ? 'running' : 'unknown',
     });
     return { results: ids.map((id) => this.#ended.get(id) ?? unended(id)), era: 0 };
   }
@@ -80,15 +81,13 @@ export class EagerTransport implements Transport {
     return this.find()?.ignoreResult ?? false;
   }
 
-  async revoke(): Promise<boolean> {
-    return false;
-  }
-
-  async purge(): Promise<number> {
-    throw new OptionError(`${aboutTask(this.taskName)}: purge() needs Redis, and this app is eager.`);
+  revoke(id: string): Promise<boolean> {
+    return this.campaigns.revoke(id);
   }
 
   async forget(id: string): Promise<void> {
+    // A campaign keeps its ids.
+    if (this.campaigns.has(id)) return;
     this.#results.delete(id);
     this.#ended.delete(id);
   }

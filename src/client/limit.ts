@@ -10,9 +10,9 @@ import {
   spellWindow,
 } from '../batch/rates.js';
 import type { Broker } from '../store/broker.js';
-import { PACING, type StoredWindow, steerLimit } from '../store/limits.js';
-import { steer } from '../store/scripts.js';
+import { type StoredWindow, steerLimit } from '../store/limits.js';
 import type { PendingCalls } from './pending-calls.js';
+import { changeLimit, tasksOf } from './steering.js';
 
 /** How much of one window of a limit is used. */
 export interface WindowStatus {
@@ -59,13 +59,10 @@ export class Limit implements SharedLimit {
 
   /** Overrides the code's rates for requests, for batches or for both, on every worker, until it is given `null`. */
   async set(rates: RateOptions | null): Promise<void> {
-    const args = { action: 'override' as const, definition: this[DEFINITION] };
     const override = checkOverride(`${aboutLimit(this.name)}: set()`, rates);
     await this.#operate('set()', async (broker) => {
-      const store = broker.limitStore(this.name);
-      const { waiting } = await store.run(steerLimit, { ...args, rates: override }, { replicated: true });
+      await changeLimit(broker, this.name, { action: 'override', definition: this[DEFINITION], rates: override });
       await broker.listLimit(this.name);
-      await Promise.all(tasksOf(waiting).map((task) => broker.store(task).run(steer, { action: 'ask' })));
     });
   }
 
@@ -92,8 +89,4 @@ export class Limit implements SharedLimit {
     if (!this.#broker) throw new OptionError(`${aboutLimit(this.name)}: ${use} needs Redis, and this app is eager.`);
     return this.#pending.track(operation(this.#broker));
   }
-}
-
-function tasksOf(askers: readonly string[]): string[] {
-  return [...new Set(askers.map((name) => (name.endsWith(PACING) ? name.slice(0, -PACING.length) : name)))].sort();
 }

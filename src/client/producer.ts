@@ -43,14 +43,20 @@ class EnqueueCall {
     readonly maxWaiting?: number,
     readonly campaign?: CampaignSpec,
     readonly resultMs?: number,
-    public sentAtMs?: number,
+    /** On the `performance` clock. */
+    public firstSentAtMs?: number,
+    /** The task's clock is ahead of the `performance` clock by this much at least, if that is known. */
+    private readonly leadMs?: number,
   ) {}
 
-  /** It is read as each copy goes out. */
-  get sentAgoMs(): number | undefined {
-    if (this.sentAtMs !== undefined) return Math.ceil(performance.now() - this.sentAtMs);
-    this.sentAtMs = performance.now();
-    return undefined;
+  /** It is read as each copy goes out. It errs early, since a copy may be slow on its way. */
+  get sentAtMs(): number | undefined {
+    if (this.firstSentAtMs === undefined) {
+      this.firstSentAtMs = performance.now();
+      return undefined;
+    }
+    if (this.leadMs !== undefined) return Math.floor(this.firstSentAtMs + this.leadMs);
+    return Math.floor(this.firstSentAtMs - performance.now() - TRANSIT_MS);
   }
 }
 
@@ -74,6 +80,8 @@ const MAX_BACKLOG_LENGTH = 64_000_000;
 const SEND_OVERHEAD = 1_000;
 // A Redis that is connected, but has taken no call for this long, counts as absent.
 const STALL_MS = 1_000;
+// How long a call is taken to be on its way, by a producer that has not heard Redis's time yet.
+const TRANSIT_MS = 1_000;
 
 /** Sends one task's requests. Those of one tick share a call, and one call is in flight, so a resend adds nothing. */
 export class Producer {
@@ -84,6 +92,7 @@ export class Producer {
   #stallsAt = FOREVER;
   #sending: Promise<void> | undefined;
   #isClosed = false;
+  #leadMs: number | undefined;
 
   constructor(
     private readonly broker: Broker,
@@ -141,9 +150,7 @@ export class Producer {
   async #call(sends: readonly Pending[]): Promise<void> {
     const { maxWaiting, campaign, deadline, sentAtMs } = sends.at(-1) as Pending;
     const requests = sends.length === 1 ? (sends[0] as Pending).requests : sends.flatMap((pending) => pending.requests);
-    const resultMs = requests.some(({ flags }) => flags.includes(COLLAPSES))
-      ? this.store.settings.resultExpiresMs
-      : undefined;
+    const resultMs = requests.some(collapses) ? this.store.settings.resultExpiresMs : undefined;
     const call = new EnqueueCall(
       this.#id,
       ++this.#lastNumber,
@@ -152,15 +159,22 @@ export class Producer {
       campaign,
       resultMs,
       sentAtMs,
+      this.#leadMs,
     );
     const startedAtMs = Date.now();
     if (this.#stallsAt === FOREVER) this.#stallsAt = this.broker.connection.deadlines.in(STALL_MS);
+    const unseen: Pending[] = [];
     let answer: (pending: Pending, offset: number) => void;
     try {
       const receipt = await this.store.run(campaign ? addToCampaign : enqueue, call, { deadline, replicated: true });
       this.#stallsAt = FOREVER;
+      this.#leadMs = receipt.nowMs - performance.now();
       if (receipt.isFirstCall) await this.broker.listTask(this.store.name);
-      answer = (pending, offset) => pending.resolve(partOf(receipt, offset, pending));
+      answer = (pending, offset) => {
+        // A replacement needs no room, so it is not refused because a send before it was.
+        if (offset > receipt.handled && pending.requests.some(collapses)) unseen.push(pending);
+        else pending.resolve(partOf(receipt, offset, pending));
+      };
     } catch (error) {
       const mayBeStored = error instanceof NoReplyError && error.mayHaveRun;
       // Redis remembers only a producer's last call, and this one may yet be asked about.
@@ -176,13 +190,14 @@ export class Producer {
     for (const pending of sends) {
       answer(pending, offset);
       offset += pending.requests.length;
-      this.#backlogLength -= pending.length;
+      if (unseen.at(-1) !== pending) this.#backlogLength -= pending.length;
     }
+    for (const pending of unseen) await this.#call([pending]);
   }
 
   #sendError(pending: Pending, reason: string, unanswered?: Unanswered): SendError {
     const where = aboutTask(this.store.name);
-    const sentAtMs = unanswered ? unanswered.call.sentAtMs : pending.sentAtMs;
+    const sentAtMs = unanswered ? unanswered.call.firstSentAtMs : pending.sentAtMs;
     let unsent = pending.requests;
     const resend = async (): Promise<void> => {
       if (unanswered) {
@@ -220,6 +235,10 @@ export function queueFull(where: string): QueueFullError {
   return new QueueFullError(
     `${where}: the backlog has reached maxWaiting, so the request was not stored. Try again later.`,
   );
+}
+
+function collapses({ flags }: Outgoing): boolean {
+  return flags !== '' && flags.includes(COLLAPSES);
 }
 
 /** How many of the sends from `start` on go in one call. */

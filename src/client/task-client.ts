@@ -19,6 +19,7 @@ import { queueFull } from './producer.js';
 import { AsyncResult, type GroupResult } from './results.js';
 import { groupTally, sendMany } from './send-many.js';
 import { type HistoryPoint, history, stats, status, type TaskStats, type TaskStatus } from './status.js';
+import { endThrottle, purge } from './steering.js';
 import type { Transport } from './transport.js';
 import { overriding, type ResultSource } from './wait.js';
 
@@ -148,8 +149,14 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
   /** Ends as REVOKED every request that is waiting or delayed now, under one `key` or under all, and gives how many. */
   async purge(options: KeyOptions = {}): Promise<number> {
     const buffer = this.#bufferIn('purge()', options);
-    const { transport } = this.#context;
-    return this.#operate('purge()', () => transport.purge(this.#definition?.ignoreResult, buffer), buffer);
+    const rule = this.#definition && { ignoreResult: this.#definition.ignoreResult };
+    return this.#operate('purge()', (store, broker) => purge(broker, store, { rule, buffer }), buffer);
+  }
+
+  /** Ends the rest that a handler's `throttle()` asked for: of one `key`, or of the task and the limits that it shares. */
+  async endThrottle(options: KeyOptions = {}): Promise<void> {
+    const buffer = this.#bufferIn('endThrottle()', options);
+    await this.#operate('endThrottle()', (store, broker) => endThrottle(broker, store, buffer), buffer);
   }
 
   /** Overrides `keyLimit` for one key, for requests, for batches or for both, until it is given `null`. */
@@ -172,7 +179,7 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
 
   /** The task's failed requests. */
   get deadLetters(): DeadLetters<Args> {
-    return new DeadLetters(this.#store('deadLetters'), this.#source.where, this.#context.pending);
+    return new DeadLetters(this.#broker('deadLetters').store(this.name), this.#source.where, this.#context.pending);
   }
 
   async #steer(action: 'flush' | 'pause' | 'resume', buffer?: string): Promise<void> {
@@ -188,22 +195,23 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
   }
 
   /** @param buffer That of a key, if the operation is on one. A task that has no keys then refuses it. */
-  #operate<T>(use: string, operation: (store: TaskStore) => Promise<T>, buffer?: string): Promise<T> {
-    const store = this.#store(use);
+  #operate<T>(use: string, operation: (store: TaskStore, broker: Broker) => Promise<T>, buffer?: string): Promise<T> {
+    const broker = this.#broker(use);
+    const store = broker.store(this.name);
     const onKey = async (): Promise<T> => {
       const isKeyed = this.#definition
         ? this.#definition.groupBy !== undefined
         : (await readSnapshot(store)).rule?.keyed;
       if (isKeyed === false)
         throw new OptionError(`${this.#source.where}: ${use} names a key, and the task has no groupBy.`);
-      return operation(store);
+      return operation(store, broker);
     };
-    return this.#context.pending.track(buffer === undefined ? operation(store) : onKey());
+    return this.#context.pending.track(buffer === undefined ? operation(store, broker) : onKey());
   }
 
-  #store(use: string): TaskStore {
+  #broker(use: string): Broker {
     const { broker } = this.#context;
     if (!broker) throw new OptionError(`${this.#source.where}: ${use} needs Redis, and this app is eager.`);
-    return broker.store(this.name);
+    return broker;
   }
 }

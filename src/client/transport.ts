@@ -1,13 +1,12 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import type { Broker } from '../store/broker.js';
-import type { CampaignSpec } from '../store/campaigns.js';
+import { type CampaignSpec, callBackNow } from '../store/campaigns.js';
 import { type Found, findResults, type Result } from '../store/results.js';
 import type { Outgoing } from '../store/runs.js';
-import { forget, purge, revoke } from '../store/scripts.js';
+import { forget, revoke } from '../store/scripts.js';
 import { readSnapshot, type Snapshot } from '../store/snapshot.js';
 import type { RunOptions, TaskStore } from '../store/task-store.js';
 import { type CampaignTransport, RedisCampaigns } from './campaign-transport.js';
-import { newCallerId, Producer, type Sent } from './producer.js';
+import { Producer, type Sent } from './producer.js';
 import { ResultWatch } from './result-watch.js';
 
 /** Waits for requests to end. */
@@ -33,11 +32,6 @@ export interface Transport {
   /** Whether the task's workers store no results. */
   ignoresResults(): Promise<boolean>;
   revoke(id: string): Promise<boolean>;
-  /**
-   * @param ignoreResult The task's option, if this process knows it.
-   * @param buffer That of the one key to purge.
-   */
-  purge(ignoreResult: boolean | undefined, buffer: string | undefined): Promise<number>;
   forget(id: string): Promise<void>;
   /** Resolves once nothing is left to send. */
   drain(): Promise<void>;
@@ -94,8 +88,10 @@ export class RedisTransport implements Transport {
     }
     if (task.rest) {
       const why = task.rest.reason === 'throttle' ? 'was throttled' : 'is at its rate limit';
-      return `The task ${why}, with ${task.waiting} waiting.`;
+      return `The task ${why}, with ${task.waiting} waiting, until ${new Date(task.rest.untilMs - task.clockOffsetMs).toISOString()}.`;
     }
+    if (task.restingKeyCount > 0)
+      return `Its key may be among the ${task.restingKeyCount} that are at their limit or throttled.`;
     const flushInMs = (task.flushAtMs ?? 0) - task.nowMs;
     if (flushInMs > 0) {
       return `It is still buffered: ${task.waiting} wait, and the next flush is in ${Math.ceil(flushInMs / 1000)} s.`;
@@ -110,23 +106,8 @@ export class RedisTransport implements Transport {
   async revoke(id: string): Promise<boolean> {
     const args = { id, resultMs: this.broker.settings.resultExpiresMs };
     const { isRevoked, hasCallback } = await this.#store.run(revoke, args, { replicated: true });
-    if (hasCallback) await this.campaigns.callBack();
+    if (hasCallback) await callBackNow(this.broker, this.#store);
     return isRevoked;
-  }
-
-  async purge(ignoreResult: boolean | undefined, buffer: string | undefined): Promise<number> {
-    const rule = ignoreResult === undefined ? undefined : { ignoreResult };
-    const call = { caller: newCallerId(), resultMs: this.broker.settings.resultExpiresMs, rule, buffer };
-    let [total, number] = [0, 0];
-    let cursor: string | undefined;
-    do {
-      const step = await this.#store.run(purge, { ...call, number: ++number, cursor }, { replicated: true });
-      if (step.hasCallback) await this.campaigns.callBack();
-      if (step.waitMs) await sleep(step.waitMs);
-      total += step.count;
-      cursor = step.cursor;
-    } while (cursor);
-    return total;
   }
 
   async forget(id: string): Promise<void> {

@@ -16,41 +16,67 @@ type Tick = Values<typeof scripts.advanceSchedules.args>['ticks'][number];
 
 // Redis's clock may be stepped meanwhile.
 const LONGEST_WAIT_MS = 5_000;
+// For a task with no saved schedule, should a notification be lost.
+const POLL_MS = 60_000;
 const HELD_MS = 50;
 const BROKEN_MS = 60_000;
 
+/** The list of names, and also the channel on which workers hear of a save. */
 const namesKey = ({ settings }: Broker): string => `${settings.prefix}:schedules`;
-const channelOf = namesKey;
+
+// The list is in another slot than the schedules, and calls may cross or be cut off. So a name is listed both before and
+// after its schedule is saved, and whoever unlists one looks again: a schedule that is saved is always listed.
+function list(broker: Broker, name: string, task: string): Promise<unknown> {
+  return broker.connection.request((client) => client.zadd(namesKey(broker), 0, `${name}\t${task}`));
+}
+
+async function tasksListing(broker: Broker, name: string): Promise<string[]> {
+  const members = await broker.connection.request((client) =>
+    client.zrangebylex(namesKey(broker), `[${name}\t`, `(${name}\n`),
+  );
+  return members.map((member) => member.slice(name.length + 1));
+}
+
+async function isSavedIn(broker: Broker, name: string, task: string): Promise<boolean> {
+  return (await broker.store(task).run(scripts.hasSchedule, { name })).isSaved;
+}
+
+async function removeFrom(broker: Broker, name: string, task: string): Promise<boolean> {
+  const { wasSaved } = await broker.store(task).run(scripts.removeSchedule, { name }, { replicated: true });
+  await broker.connection.request((client) => client.zrem(namesKey(broker), `${name}\t${task}`));
+  if (await isSavedIn(broker, name, task)) await list(broker, name, task);
+  return wasSaved;
+}
 
 /** Saves a schedule, in the place of any that is saved under its name. */
 export async function saveSchedule(broker: Broker, schedule: Schedule): Promise<void> {
   const { name, task, timetable, call } = schedule;
-  await broker.connection.request((client) => client.zadd(namesKey(broker), 0, `${name}\t${task}`));
-  await removeSchedule(broker, name, task);
   const texts = {
     spec: encodeSpec(schedule),
     timetable: JSON.stringify(timetable),
     call: encodeValue(call ?? null, 'args'),
   };
+  for (const other of await tasksListing(broker, name)) if (other !== task) await removeFrom(broker, name, other);
+  await list(broker, name, task);
   await broker
     .store(task)
-    .run(scripts.saveSchedule, { name, task, channel: channelOf(broker), ...texts }, { replicated: true });
+    .run(scripts.saveSchedule, { name, task, channel: namesKey(broker), ...texts }, { replicated: true });
+  await list(broker, name, task);
   await broker.listTask(task);
+
+  // Where calls have saved one name under several tasks at once, they all keep the same one.
+  let isKept = false;
+  const listing = await tasksListing(broker, name);
+  for (const other of listing.length > 1 ? listing : []) {
+    if (isKept) await removeFrom(broker, name, other);
+    else isKept = await isSavedIn(broker, name, other);
+  }
 }
 
-/** Removes a saved schedule, unless it is one of the task `keptFor`. Gives whether there was one. */
-export async function removeSchedule(broker: Broker, name: string, keptFor?: string): Promise<boolean> {
-  const { connection } = broker;
+/** Removes a saved schedule, and gives whether there was one. */
+export async function removeSchedule(broker: Broker, name: string): Promise<boolean> {
   let wasSaved = false;
-  for (const member of await connection.request((client) =>
-    client.zrangebylex(namesKey(broker), `[${name}\t`, `(${name}\n`),
-  )) {
-    const task = member.slice(name.length + 1);
-    if (task === keptFor) continue;
-    const reply = await broker.store(task).run(scripts.removeSchedule, { name }, { replicated: true });
-    await connection.request((client) => client.zrem(namesKey(broker), member));
-    wasSaved ||= reply.wasSaved;
-  }
+  for (const task of await tasksListing(broker, name)) wasSaved = (await removeFrom(broker, name, task)) || wasSaved;
   return wasSaved;
 }
 
@@ -64,7 +90,7 @@ export class SavedScheduler implements Service {
 
   async start(): Promise<void> {
     const { broker } = this.context;
-    await broker.subscriber.listen(channelOf(broker), this.#wake);
+    await broker.subscriber.listen(namesKey(broker), this.#wake);
     // A Redis that is back may have forgotten ticks, and waits only a moment to be told of them.
     broker.connection.on('ready', this.#wakeAll);
     await this.refresh();
@@ -80,7 +106,7 @@ export class SavedScheduler implements Service {
 
   async stop(): Promise<void> {
     const { broker } = this.context;
-    broker.subscriber.forget(channelOf(broker), this.#wake);
+    broker.subscriber.forget(namesKey(broker), this.#wake);
     broker.connection.off('ready', this.#wakeAll);
     await Promise.all([...this.#pumps.values()].map((pump) => pump.stop()));
   }
@@ -98,7 +124,7 @@ export class SavedScheduler implements Service {
     const { nowMs, waitMs, schedules } = await store.run(scripts.dueSchedules, {});
     if (schedules.length === 0) {
       this.#seenUpToMs.set(task, nowMs);
-      return waitMs === undefined ? Infinity : Math.min(waitMs + 1, LONGEST_WAIT_MS);
+      return waitMs === undefined ? POLL_MS : Math.min(waitMs + 1, LONGEST_WAIT_MS);
     }
     const encoder = new CallEncoder(task, undefined, 'UTC');
     const ticks = inPairs(schedules).map(([entry, call]) =>

@@ -31,6 +31,8 @@ export class Broker {
       timeoutMs: sendTimeoutMs,
       check: (client) => checkServers(client, this.address.label, allowEviction, logger, sheafNeeds(settings)),
     });
+    // Each worker of the app listens to it.
+    this.connection.setMaxListeners(0);
     this.subscriber = new Subscriber(address, sendTimeoutMs);
   }
 

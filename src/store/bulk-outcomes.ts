@@ -120,7 +120,7 @@ class CampaignSuccesses {
       this.#blocks.set(group, ofBlock);
     }
     if (value === '') ofBlock.slots.push(slotOf(id));
-    else ofBlock.lines += `${HEX[slotOf(id)]}01${value}\n`;
+    else ofBlock.lines += `${HEX[slotOf(id)]}01S${value}\n`;
   }
 
   encode(): SentOutcomes {
@@ -129,7 +129,7 @@ class CampaignSuccesses {
       count: this.#count,
       values: this.#values,
       largest: this.#largest,
-      blocks: Array.from(this.#blocks, ([name, { slots, lines }]) => [name, lines + logOf(slots, '', '\n')]),
+      blocks: Array.from(this.#blocks, ([name, { slots, lines }]) => [name, lines + logOf(slots, '', 'S\n')]),
       groups: this.#groups.join('\n'),
     };
   }

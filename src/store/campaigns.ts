@@ -2,7 +2,7 @@
 import { createHash, randomUUID } from 'node:crypto';
 import { decodeValue, encodeValue } from '../batch/codec.js';
 import { formatLine, OWN_ID, readCampaignName } from '../batch/envelope.js';
-import { aboutTask, CampaignError } from '../batch/errors.js';
+import { aboutTask, CampaignError, recordError } from '../batch/errors.js';
 import type { Broker } from './broker.js';
 import { inPairs } from './contract.js';
 import { BLOCK_MARK } from './format.js';
@@ -133,7 +133,7 @@ export async function steer(
 }
 
 /** Empties a task's outbox of callbacks, unless someone else is doing so. */
-export async function deliverCallbacks(broker: Broker, store: TaskStore): Promise<void> {
+async function deliverCallbacks(broker: Broker, store: TaskStore): Promise<void> {
   const worker = randomUUID();
   for (let delivered: string | undefined; ; ) {
     const { stamp, messages = [] } = await store.run(outboxPage, { ofCallbacks: true, worker, delivered });
@@ -151,6 +151,14 @@ export async function deliverCallbacks(broker: Broker, store: TaskStore): Promis
     }
     delivered = stamp;
   }
+}
+
+/** For a caller that has ended a campaign, since the task may have no worker just now. It never rejects. */
+export async function callBackNow(broker: Broker, store: TaskStore): Promise<void> {
+  await deliverCallbacks(broker, store).catch((error) => {
+    const message = `a campaign's callback waits for a worker of its task to send it: ${recordError(error).message}`;
+    broker.settings.logger.warn(message, { task: store.name });
+  });
 }
 
 /** Does what is due for a task's campaigns, and delivers their callbacks. */
@@ -177,18 +185,18 @@ export async function* readOutcomes(store: TaskStore, name: string): AsyncGenera
     }
     const errors = new Map(inPairs(page.errors ?? []));
     for (const [field, outcome] of inPairs(page.fields ?? [])) {
-      if (field[0] === BLOCK_MARK) yield* successesIn(`${name}/${field.slice(1)}`, outcome);
+      if (field[0] === BLOCK_MARK) yield* outcomesIn(`${name}/${field.slice(1)}`, outcome, errors);
       else yield { id: `${name}/${field}`, ...parseOutcome(outcome[0], outcome.slice(1), errors) };
     }
     cursor = page.cursor as string;
   } while (cursor !== '0');
 }
 
-function* successesIn(block: string, lines: string): Generator<CampaignResult> {
-  for (const [, from = '', length = '', value = ''] of lines.matchAll(/(..)(..)([^\n]*)\n/g)) {
+function* outcomesIn(block: string, lines: string, errors: Map<string, string>): Generator<CampaignResult> {
+  for (const [, from = '', length = '', code, body = ''] of lines.matchAll(/(..)(..)(.)([^\n]*)\n/g)) {
     const first = Number.parseInt(from, 16);
     for (let slot = first; slot < first + Number.parseInt(length, 16); slot++) {
-      yield { id: `${block}.${slot.toString(16).padStart(2, '0')}`, ...parseOutcome('S', value) };
+      yield { id: `${block}.${slot.toString(16).padStart(2, '0')}`, ...parseOutcome(code, body, errors) };
     }
   }
 }

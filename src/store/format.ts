@@ -27,6 +27,7 @@ export const KEYS = {
   bufferRests: 'buffer-rests',
   restsToReview: 'rests-to-review',
   marks: 'key-marks',
+  markEnds: 'key-mark-ends',
   round: 'round:',
   locks: 'locks',
 
@@ -64,6 +65,7 @@ export const KEYS = {
   campaignCallbacks: 'campaign-callbacks',
   campaignChores: 'campaign-chores',
   campaignStops: 'campaign-stops',
+  cancelledCampaigns: 'letters-cancelled',
   outcomes: 'outcomes:',
   callbacks: 'callbacks',
   callbacksPage: 'callbacks-page',
@@ -143,7 +145,7 @@ export const META = {
     reviewedAt: 'when all resting keys were last to be looked at again',
     isReviewing: 'some of those are left, in rests-to-review',
   },
-  marks: { marksUpTo: 'key-marks is about no request that is ready later' },
+  marks: { hasMarks: 'key-marks is not empty' },
   purge: { purgedUpTo: 'no purge is about a higher serial' },
   take: {
     sharedUntil: 'a shared limit has no room before this',
@@ -156,6 +158,7 @@ export const META = {
     campaignCount: 'fields of campaigns',
     stopping: 'members of campaign-stops',
     resultMs: 'the `resultExpires` of the worker that settled last',
+    replayer: 'the caller of that replay',
     replayingUntil: 'a replay is under way, unless it makes no step by this time',
   },
   outbox: { hasCallbacks: 'the list of callbacks may not be empty' },

@@ -49,7 +49,7 @@ export const giveBack = script('limit-give-back', {
 export const steerLimit = script('limit-steer', {
   entry: 'shared.steer',
   args: {
-    action: oneOf<'read' | 'define' | 'override' | 'throttle'>(),
+    action: oneOf<'read' | 'define' | 'override' | 'throttle' | 'endThrottle'>(),
     definition: optional(json<LimitDefinition>()),
     /** An override with none ends the last. */
     rates: optional(json<Rates>()),

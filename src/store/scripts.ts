@@ -38,8 +38,8 @@ const PROGRESS = { era: number, serial: number };
 const SENDING = {
   ...CALL,
   maxWaiting: optional(number),
-  /** How long ago a copy of these requests was sent, whose fate is unknown. */
-  sentAgoMs: optional(number),
+  /** A copy of these requests, whose fate is unknown, was sent no earlier than this. Below 0, it counts back from now. */
+  sentAtMs: optional(number),
   /** For the result of a request that one of these replaces, unless a worker has said. */
   resultMs: optional(number),
 };
@@ -49,6 +49,7 @@ const SENT = {
   handled: number,
   duplicates: optional(list<number>()),
   isFirstCall: flag,
+  nowMs: number,
   /** Why a campaign did not take the rest. */
   refusal: optional(oneOf<Refusal>()),
 };
@@ -149,6 +150,12 @@ export const saveSchedule = script('schedule-save', {
   /** The name of the task is published on `channel`. */
   args: { name: text, spec: text, timetable: text, call: text, task: text, channel: text },
   reply: {},
+});
+
+export const hasSchedule = script('schedule-has', {
+  entry: 'saved.has',
+  args: { name: text },
+  reply: { isSaved: flag },
 });
 
 export const removeSchedule = script('schedule-remove', {
@@ -333,6 +340,12 @@ export const throttle = script('throttle', {
   entry: 'limit.throttle',
   args: { restMs: number, buffer: optional(text) },
   reply: {},
+});
+
+export const endThrottle = script('end-throttle', {
+  entry: 'limit.endThrottle',
+  args: { buffer: optional(text) },
+  reply: { sharedLimits: list() },
 });
 
 export const setKeyLimit = script('set-key-limit', {

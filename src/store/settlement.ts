@@ -71,6 +71,8 @@ interface Step {
   keepsResult?: boolean;
   mayHaveRun?: boolean;
   lostIn?: string;
+  /** It goes to the buffer of its key, not back to where it was. */
+  isMoved?: boolean;
 }
 
 /** The requests of a settlement that go back to one lane. */
@@ -234,7 +236,11 @@ class SettleCall {
       case 'revoked':
         return { code: 'X', error: this.#position(outcome.error, false) };
       case 'release':
-        return { line: lineAfter(envelope, outcome), lane: bufferAfter(envelope, outcome) + envelope.origin.tag };
+        return {
+          line: lineAfter(envelope, outcome),
+          lane: bufferAfter(envelope, outcome) + envelope.origin.tag,
+          isMoved: outcome.buffer !== undefined,
+        };
       case 'retry': {
         const error = outcome.error === undefined ? undefined : this.#position(outcome.error);
         return { code: 'R', error, line: envelope.lineAfter({ retries: envelope.retries + 1 }), wait: outcome.delayMs };

@@ -7,6 +7,7 @@ import { HIGH } from '../batch/priority.js';
 import type { LimitDefinition } from '../batch/rates.js';
 import { FOREVER } from '../broker/deadlines.js';
 import { NoReplyError } from '../broker/faults.js';
+import { slotLender } from '../client/wait.js';
 import type { Broker } from '../store/broker.js';
 import { giveBack, PACING, reserve, type Share, type Spent, steerLimit } from '../store/limits.js';
 import { type Grant, pace, refund, throttle, type Wants } from '../store/scripts.js';
@@ -119,7 +120,11 @@ export class Limits {
         await this.#giveBack(shared, NOTHING, this.task.name + PACING, waitMs);
       }
       if (waitMs === undefined) throw new SheafError(`${this.task.where}: a rate is now below the size of this batch.`);
-      await sleep(Math.min(waitMs, LONGEST_SLEEP_MS), undefined, { signal });
+      // A whole batch can wait in Redis. The parts of a split cannot, so they let the task's other keys have their slot.
+      if (late && waitMs > LONGEST_SLEEP_MS) throw new SheafError(`${this.task.where}: the batch has lost its turn.`);
+      const endLoan =
+        key !== undefined && waitMs > LONGEST_SLEEP_MS ? slotLender.getStore()?.lend(this.task.name) : undefined;
+      await sleep(Math.min(waitMs, LONGEST_SLEEP_MS), undefined, { signal }).finally(endLoan);
     }
   }
 

@@ -83,7 +83,9 @@ export class OpenTake implements RunHost {
 
   /** Puts requests that no handler has seen back in their place. */
   handBack(settled?: ReadonlySet<number>): Promise<unknown> {
-    return this.#releaseAll(this.#openEnvelopes(settled));
+    const envelopes = this.#openEnvelopes(settled);
+    if (this.spending) this.membership.limits.settle(this.spending, this.take.batches[0]?.key, envelopes.length, []);
+    return this.#releaseAll(envelopes);
   }
 
   /**

@@ -121,8 +121,9 @@ describe('collapseKey', () => {
   test('a replacement is accepted at maxWaiting, and a duplicate id replaces nothing', async () => {
     const task = makeApp(redis).batches('task', { flushEvery: 1, maxWaiting: 1 });
     await update(task, 1, { id: 'first' });
+    const refused = expect(update(task, 3, { collapseKey: 'other' })).rejects.toThrow('maxWaiting');
     const second = await update(task, 2);
-    await expect(update(task, 3, { collapseKey: 'other' })).rejects.toThrow('maxWaiting');
+    await refused;
     expect((await update(task, 4, { id: 'first' })).duplicate).toBe(true);
     expect(await second.peek()).toMatchObject({ stage: 'waiting' });
   });

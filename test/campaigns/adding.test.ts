@@ -283,9 +283,12 @@ describe('an eager app', () => {
     expect(await spring.progress()).toMatchObject({ paused: true, pending: 1 });
     await spring.resume();
     await spring.pause();
-    await spring.add([3], withId);
+    await task.result('spring/1').forget();
+    expect(await spring.add([1, 3, 4], withId)).toEqual({ accepted: 2, duplicates: 1 });
+    expect(await task.result('spring/4').peek()).toMatchObject({ stage: 'waiting' });
+    expect(await task.result('spring/4').revoke()).toBe(true);
     await spring.cancel();
-    expect(endings).toMatchObject([{ state: 'cancelled', ...ended(1, 0, 1) }]);
+    expect(endings).toMatchObject([{ state: 'cancelled', ...ended(1, 0, 2) }]);
     expect(await task.result('spring/3').state()).toBe('REVOKED');
   });
 

@@ -251,10 +251,32 @@ describe('ids and results', () => {
     expect(await task.result('spring/1').get()).toBe(1);
     expect(await next.progress()).toMatchObject(ended(0));
     expect(await resultsOf(next)).toEqual([]);
+    expect(await next.add([1], withId)).toEqual({ accepted: 1, duplicates: 0 });
+  });
+
+  test('a letter of a cancelled campaign is never replayed, even once the campaign has gone', async () => {
+    const { task } = await startTask(redis, { flushEvery: 1 }, decline, SHORT);
+    const spring = task.campaign('spring');
+    await spring.add([1], withId);
+    await expect.poll(() => spring.progress()).toMatchObject({ failed: 1 });
+    await spring.cancel();
+    await shiftClock(redis, HOUR_MS);
+    await expect(spring.progress()).rejects.toThrow(CampaignError);
+    expect(await task.deadLetters.retry('all')).toEqual({ retried: 0, skipped: 1 });
   });
 });
 
 describe('wait()', () => {
+  test('sends the callback of an ending that another call caused, if the task has no worker', async () => {
+    const reports = await startReports(redis);
+    const spring = caller(redis).campaign('spring', { ...REPORTS, abandonAfter: 600 });
+    await spring.add([], toCall);
+    await shiftClock(redis, HOUR_MS);
+    await expect(spring.add([1], toCall)).rejects.toThrow('was abandoned');
+    await spring.wait();
+    expect(await reports.endings()).toMatchObject([{ state: 'abandoned' }]);
+  });
+
   test('says at its timeout why the campaign has not ended', async () => {
     const spring = caller(redis).campaign('spring');
     await spring.add(range(2), toCall);

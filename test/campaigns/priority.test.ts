@@ -26,7 +26,7 @@ describe.each(BUFFERS)('%s', (_, keys) => {
   test('an urgent request does not flush a buffer that is not due', async () => {
     const { task, batches } = await startTask(redis, { ...keys, flushEvery: 2, flushInterval: 600 });
     await task.applyAsync(['urgent'], { priority: 'high' });
-    expect((await task.status()).flushIn).toBeGreaterThan(500);
+    await expect.poll(async () => (await task.status()).flushIn ?? 0).toBeGreaterThan(500);
     await task.delay('other');
     await expect.poll(() => batches).toMatchObject([{ values: ['urgent', 'other'], trigger: 'count' }]);
   });

@@ -3,7 +3,7 @@ import { steerCampaign } from '../../dist/store/scripts.js';
 import { HOUR_MS, shiftClock } from '../engine/support.js';
 import { gate, range, useRedis } from '../support/harness.js';
 import { runScript } from '../support/scripts.js';
-import { caller } from '../worker-faults/stage.js';
+import { caller, keyNamed } from '../worker-faults/stage.js';
 import { BUFFERS, decline, ended, HELD, resultsOf, sorted, startTask, toCall, withId } from './support.js';
 
 const redis = useRedis();
@@ -142,4 +142,19 @@ test('steering a campaign that has ended changes nothing, and an unknown one is 
   await spring.pause();
   await spring.cancel();
   expect(await spring.progress()).toEqual({ state: 'finished', paused: false, ...ended(0) });
+});
+
+test('a cancel keeps a few bytes for each request, and still gives each its result', async () => {
+  const task = caller(redis);
+  const spring = task.campaign('spring');
+  await spring.add(range(5_000), toCall);
+  await spring.cancel();
+  const [key] = await redis.client.keys(keyNamed('outcomes:*'));
+  expect(await redis.client.memory('USAGE', key, 'SAMPLES', 0)).toBeLessThan(5 * 5_000);
+  const results = await resultsOf(spring);
+  expect(new Set(results.map(({ state, error }) => `${state} ${error.name}`))).toEqual(
+    new Set(['REVOKED RevokedError']),
+  );
+  expect(new Set(results.map(({ id }) => id)).size).toBe(5_000);
+  await expect(task.result(results[1_234].id).get()).rejects.toThrow('cancelled with its campaign');
 });

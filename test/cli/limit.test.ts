@@ -173,6 +173,28 @@ describe('one key', () => {
   });
 });
 
+describe('resume --throttle', () => {
+  test.each([
+    ['a task', [], {}],
+    ['a key', ['--key', 'a'], { key: true }],
+  ])('ends the rest of %s', async (_, flags, scope) => {
+    const task = await serve(redis, { flushEvery: 1, groupBy: byFirstArgument }, async ([request], batch) => {
+      request.resolve();
+      if (request.args[1] === 'first') await batch.throttle(600, scope);
+    });
+    await (await task.delay('a', 'first')).get();
+    const held = await task.delay('a', 'second');
+    expect(await run(redis, ['resume', 'task', '--key', 'a'])).toMatchObject({
+      code: 2,
+      stderr: expect.stringContaining('add --throttle'),
+    });
+    expect(await held.state()).toBe('PENDING');
+
+    expect(await ask(redis, ['resume', 'task', '--throttle', ...flags])).toMatchObject({ throttled: false });
+    await expect.poll(() => held.state()).toBe('SUCCESS');
+  });
+});
+
 describe('status', () => {
   test('says until when a task is throttled, and so does call', async () => {
     const task = await serve(redis, { flushEvery: 1 }, (_, batch) => batch.throttle(600));

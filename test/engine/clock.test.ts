@@ -178,13 +178,13 @@ describe('a rate limit', () => {
   test.each([
     ['while the clock was fast', (spend) => whileFast(spend)],
     ['before the clock was fast', (spend) => spend().then(() => whileFast(() => caller(redis).flush()))],
-  ])('of two an hour that was spent %s stays spent for that hour, and no longer', async (_, around) => {
-    const { task, values } = await startTask(redis, { flushEvery: 1, rateLimit: { requests: '2/h' } }, echo);
+  ])('of two in 90 minutes that was spent %s stays spent for those, and no longer', async (_, around) => {
+    const { task, values } = await startTask(redis, { flushEvery: 1, rateLimit: { requests: '2/90m' } }, echo);
     await around(async () => (await sendAll(task, [1, 2])).get(SOON));
     const third = await task.delay(3);
     expect(await task.status()).toMatchObject({ rateLimited: true, waiting: 1 });
     expect(values()).toHaveLength(2);
-    await shiftClock(redis, 61 * MINUTE_MS);
+    await shiftClock(redis, 91 * MINUTE_MS);
     expect(await third.get(SOON)).toBe(3);
   });
 });

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { gate, makeApp, range, recorder, sendAll, startWorker } from '../support/harness.js';
 import { ownSentinel } from '../support/sentinel.js';
@@ -397,4 +398,27 @@ describe('a batch that runs while Redis goes back', () => {
     await results[0].get();
     await untilEmpty(task);
   });
+});
+
+test('a call that Redis lost after a worker ran it does not run again, though its resend is slow to arrive', async () => {
+  const redis = await ownRedis();
+  const proxy = await ownProxy(redis);
+  const worker = await startTask(redis, { flushEvery: 5, flushInterval: 0.05 });
+  const task = makeApp(proxy, { sendTimeout: 60 }).taskNamed('task');
+  await task.applyAsync(['tomorrow'], { countdown: 86_400 });
+  await redis.client.save();
+  const dropped = proxy.dropReply('enqueue', 'refuse');
+  const sending = sendAll(task, range(5));
+  await dropped;
+  await expect.poll(() => worker.task.stats()).toMatchObject({ waiting: 0, running: 0 });
+  await redis.kill();
+  await redis.start();
+  const holding = proxy.holdBack('enqueue');
+  proxy.restore();
+  const resend = await holding;
+  await sleep(1_500);
+  await resend.deliver();
+  proxy.cut();
+  await (await sending).settled();
+  expect(worker.values()).toEqual(range(5));
 });

@@ -1,7 +1,7 @@
 import { describe, expect, test } from 'vitest';
 import { HELD, HOUR_MS, shiftClock, sorted, startTask } from '../engine/support.js';
 import { keysOf, makeApp, range, sendAll, useRedis } from '../support/harness.js';
-import { caller } from '../worker-faults/stage.js';
+import { caller, keyNamed } from '../worker-faults/stage.js';
 import { busiest } from './support.js';
 
 const redis = useRedis();
@@ -61,6 +61,19 @@ describe('keyLimit', () => {
     expect(batches.map(({ key }) => key)).toEqual([...times(3, 'bad'), ...times(2, 'good')]);
   });
 
+  test('a split that waits for its key lets the other keys have its slot', async () => {
+    const options = { ...BY_VALUE, flushEvery: 4, splitOnError: true, keyLimit: { requests: '4/h' } };
+    const { task, values } = await startTask(
+      redis,
+      options,
+      (_, { key }) => key === 'bad' && Promise.reject(new Error('no')),
+      { concurrency: 1 },
+    );
+    await sendAll(task, times(4, 'bad'));
+    await expect.poll(values).toEqual(times(4, 'bad'));
+    expect(await (await sendAll(task, times(4, 'good'))).get()).toHaveLength(4);
+  });
+
   test('a deploy that raises it ends the rests of its keys', async () => {
     const old = await startTask(redis, { ...BY_VALUE, flushEvery: 1, keyLimit: { requests: '1/d' } });
     await sendAll(old.task, times(2, ...range(600)));
@@ -118,6 +131,25 @@ describe('one key', () => {
     await shiftClock(redis, HOUR_MS);
     expect((await delayed.settled()).map(({ state }) => state)).toEqual(['REVOKED', 'SUCCESS']);
     await expect.poll(() => values().sort()).toEqual(['a', 'b']);
+  });
+
+  test('that is purged takes no request of another key with it, though that had replaced one of its own', async () => {
+    const { task, values } = await startTask(redis, { ...BY_VALUE, ...HELD });
+    await task.applyAsync(['old'], { collapseKey: 'document' });
+    await expect.poll(() => task.status()).toMatchObject({ keys: 1 });
+    await task.applyAsync(['new'], { collapseKey: 'document' });
+    expect(await task.purge({ key: 'old' })).toBe(0);
+    await task.flush();
+    await expect.poll(values).toEqual(['new']);
+  });
+
+  test('that is flushed or purged leaves no mark for long, while others go on being flushed', async () => {
+    const { task } = await startTask(redis, { ...BY_VALUE, ...HELD });
+    for (const key of range(20)) await (key % 2 ? task.flush({ key }) : task.purge({ key }));
+    await shiftClock(redis, HOUR_MS);
+    await expect
+      .poll(() => task.flush({ key: 'busy' }).then(() => redis.client.hlen(keyNamed('key-marks'))))
+      .toBeLessThanOrEqual(1);
   });
 
   test('must be a key, of a task that has keys', async () => {

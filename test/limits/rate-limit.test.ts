@@ -104,3 +104,24 @@ test("a day's window takes bounded memory, whatever its count", async () => {
   }
   expect(await redis.client.strlen(keyNamed('meter'))).toBeLessThan(1_500);
 });
+
+test("a short batch uses what is left of a day's window, where a whole one would wait for tomorrow", async () => {
+  const { task, sizes } = await startTask(redis, {
+    flushEvery: 100,
+    flushInterval: 0,
+    rateLimit: { requests: '100/d' },
+  });
+  await (await task.delay()).get();
+  await sendAll(task, range(150));
+  await expect.poll(sizes).toEqual([1, 99]);
+});
+
+test('batches that flushBytes cuts short still fill the window', async () => {
+  const { task, values } = await startTask(redis, {
+    flushEvery: 100,
+    flushBytes: 1_300,
+    rateLimit: { requests: '100/h' },
+  });
+  await sendAll(task, Array(300).fill('x'.repeat(100)));
+  await expect.poll(() => values().length).toBeGreaterThanOrEqual(90);
+});

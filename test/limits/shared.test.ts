@@ -1,5 +1,5 @@
 import { App, OptionError } from 'sheaf';
-import { describe, expect, test } from 'vitest';
+import { describe, expect, onTestFinished, test } from 'vitest';
 import { setClock } from '../support/clock.js';
 import {
   baseOf,
@@ -88,6 +88,16 @@ test('a task that needs two busy limits is not starved by those that need one', 
   expect(await (await fill(both, 4)).get({ timeout: 30 })).toHaveLength(4);
 });
 
+test('a backlog of large batches is not starved by a trickle of urgent requests', async () => {
+  const tasks = { newsletter: { flushEvery: 10 }, reset: { flushEvery: 1, priority: 'high' } };
+  const { newsletter, reset, values } = await serveShared(redis, { requests: '14/s', reserve: 0.1 }, tasks);
+  const trickle = setInterval(() => reset.delay('reset').catch(() => {}), 170);
+  onTestFinished(() => clearInterval(trickle));
+  await expect.poll(() => values().length).toBeGreaterThan(6);
+  await fill(newsletter, 100);
+  await expect.poll(() => countOf(values(), 'newsletter')).toBeGreaterThanOrEqual(20);
+});
+
 test('requests that expired spend none of it, and splits do', async () => {
   const inner = (requests) => requests.some(({ args }) => args[0] === 0) && Promise.reject(new Error('bad row'));
   const { a, limit } = await serveShared(
@@ -140,6 +150,18 @@ describe('set()', () => {
     await expect.poll(() => a.status(), { timeout: 3_000 }).toMatchObject({ rateLimited: true, waiting: 80 });
     await expect.poll(sizes).toEqual([3, 10, 7]);
     expect(await makeApp(redis).limitNames()).toEqual(['provider']);
+  });
+
+  test('does not free the reserve', async () => {
+    const { a, limit, values } = await serveShared(redis, { requests: '40/d', reserve: 0.5 }, TWO_TASKS);
+    await limit.set({ requests: '100/s' });
+    await (await fill(a, 10)).get();
+    await shiftClocks(60_000, 'a');
+    await (await fill(a, 10)).get();
+    await limit.set(null);
+    await fill(a, 10);
+    await expect.poll(() => a.status()).toMatchObject({ rateLimited: true, waiting: 10 });
+    expect(values()).toHaveLength(20);
   });
 
   test("forgets nothing that the code's longer window counts", async () => {

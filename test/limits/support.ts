@@ -1,7 +1,5 @@
 import { makeApp, recorder, startWorker } from '../support/harness.js';
 
-export const toCall = (value) => ({ args: [value] });
-
 /** The most that started in any one window. */
 export function busiest(batches, windowMs = 1000, weigh = (batch) => batch.values.length) {
   const inWindow = (from) => batches.filter(({ atMs }) => atMs >= from && atMs < from + windowMs);

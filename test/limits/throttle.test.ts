@@ -85,6 +85,23 @@ test('every task on a shared limit rests', async () => {
   expect(values()).toEqual(['a']);
 });
 
+test.each([
+  ['a task and its shared limit', {}, {}],
+  ['a key', { key: true }, { key: 'key' }],
+])('an operator can end the rest of %s', async (_, scope, ended) => {
+  const inner = (_, batch) => batches.length === 1 && batch.throttle(86_400, scope);
+  const { a, batches } = await serveShared(
+    redis,
+    { requests: '100/s' },
+    { a: { flushEvery: 1, groupBy: () => 'key' } },
+    { inner },
+  );
+  const request = await a.delay();
+  await expect.poll(async () => [batches.length, (await a.stats()).running]).toEqual([1, 0]);
+  await makeApp(redis).taskNamed('a').endThrottle(ended);
+  await request.get({ timeout: 4 });
+});
+
 test('a plain task has it too, and what the function then returns is ignored', async () => {
   for (const app of [makeApp(redis), new App({ eager: true })]) {
     let calls = 0;

@@ -61,6 +61,17 @@ test('saving it with other options replaces it, also under another task', async 
   expect(await app.schedules()).toMatchObject([{ task: 'task', every: 0.1 }]);
 });
 
+test('calls that cross leave at most one schedule of a name, which can be removed', async () => {
+  const app = makeApp(redis);
+  const save = (task) => app.saveSchedule('report', { task, every: 600 });
+  for (const cross of [() => app.removeSchedule('report'), () => save('other')]) {
+    await Promise.all([save('task'), cross()]);
+    expect((await app.schedules()).length).toBeLessThanOrEqual(1);
+    await app.removeSchedule('report');
+    expect(await app.schedules()).toEqual([]);
+  }
+});
+
 test('ticks that were missed make one run, and a step back of the clock stalls nothing', async () => {
   await makeApp(redis).saveSchedule('report', { task: 'task', every: 600 });
   await shiftClock(redis, 10 * HOUR_MS);

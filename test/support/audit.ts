@@ -302,9 +302,10 @@ class Audit {
       const [outcomes, pending] = [this.map(KEYS.outcomes + number), pendingIn.get(number) ?? []];
       const ended = { S: 0, U: 0, F: 0, X: 0 };
       for (const [field, outcome] of outcomes) {
-        if (field[0] === '\t')
-          ended.S += sum([...outcome.matchAll(/..(..)[^\n]*\n/g)], ([, hex]) => Number.parseInt(hex, 16));
-        else if (field[0] !== '\n') ended[outcome[0]]++;
+        for (const [, hex, code] of field[0] === '\t' ? outcome.matchAll(/..(..)(.)[^\n]*\n/g) : []) {
+          ended[code] += Number.parseInt(hex, 16);
+        }
+        if (field[0] !== '\t' && field[0] !== '\n') ended[outcome[0]]++;
         if (outcome[1] === '@')
           this.check(outcomes.has(`\n${outcome.slice(2)}`), `the error of ${name}/${field} is gone`);
       }
@@ -404,7 +405,8 @@ class Audit {
   schedules() {
     const names = [...this.map(KEYS.savedSchedules).keys()];
     for (const key of [KEYS.savedCalls, KEYS.savedLooks]) this.index(key, [...this.map(key).keys()], names);
-    this.check(!this.keys.has(KEYS.marks) || this.number('marksUpTo') > 0, 'the marks of keys would never go');
+    this.index(KEYS.markEnds, [...this.map(KEYS.markEnds).keys()], [...this.map(KEYS.marks).keys()]);
+    this.counter('hasMarks', Number(this.keys.has(KEYS.marks)));
   }
 
   letters() {

@@ -106,6 +106,8 @@ function show(flags: AnswerFlags, taskName: string, name: string): Promise<void>
 function pause(flags: AnswerFlags, taskName: string, name: string): Promise<void> {
   return steer(flags, taskName, name, async ({ campaign }) => {
     await campaign.pause();
+    if (!(await progressIfKnown(campaign))?.paused)
+      return `Campaign "${name}" was cancelled or has ended, so it is not paused.`;
     return `Paused campaign "${name}". Running batches finish, and the task's other requests go on.`;
   });
 }
@@ -114,6 +116,7 @@ function pause(flags: AnswerFlags, taskName: string, name: string): Promise<void
 function resume(flags: AnswerFlags, taskName: string, name: string): Promise<void> {
   return steer(flags, taskName, name, async ({ task, campaign, progress }) => {
     await campaign.resume();
+    if (!progress.paused) return `Campaign "${name}" was not paused, so nothing was changed.`;
     if (progress.pending > 0) await noteIfStalled(task);
     return `Resumed campaign "${name}".`;
   });

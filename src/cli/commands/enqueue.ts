@@ -167,7 +167,9 @@ async function send(
 async function noteIfHeld(campaign: Campaign): Promise<void> {
   const progress = await progressIfKnown(campaign);
   if (progress?.paused) note(`campaign "${campaign.name}" is paused, so its requests wait until it is resumed.`);
-  if (progress?.state === 'cancelled') note(`campaign "${campaign.name}" was cancelled, and stays so.`);
+  if (progress?.state === 'cancelled' || progress?.state === 'abandoned') {
+    note(`campaign "${campaign.name}" was ${progress.state}, and stays so.`);
+  }
 }
 
 async function waitForCampaign(

@@ -1,7 +1,7 @@
 import type { Command } from 'commander';
 import type { AnswerFlags, AskingFlags, KeyFlags } from '../command.js';
 import { addCommand, jsonFlag, keyFlag, withFlags, yesFlag } from '../command.js';
-import { interruptible } from '../exit.js';
+import { CommandError, interruptible } from '../exit.js';
 import { noteIfStalled, requireKeys, withTask } from '../find-task.js';
 import { answer, confirm, note } from '../output.js';
 import { counted, digits } from '../text.js';
@@ -18,6 +18,10 @@ export function declareSteering(program: Command): void {
   ] as const) {
     const command = addCommand(program, `${name} <task>`, description, [`${name} send-email`]);
     if (name === 'flush' || name === 'purge') command.addOption(keyFlag('only this key of groupBy'));
+    if (name === 'resume') {
+      command.option('--throttle', "end the rest that a handler's throttle() asked for, instead of a pause");
+      command.addOption(keyFlag('with --throttle, only this key of groupBy'));
+    }
     if (name === 'purge') command.addOption(yesFlag());
     command.addOption(jsonFlag()).action(withFlags(run));
   }
@@ -55,10 +59,22 @@ function pause(flags: AnswerFlags, name: string): Promise<void> {
 }
 
 /** Undoes `pause`. */
-function resume(flags: AnswerFlags, name: string): Promise<void> {
+function resume(flags: AnswerFlags & KeyFlags & { throttle?: boolean }, name: string): Promise<void> {
+  if (flags.throttle) return endThrottle(flags, name, flags.key);
+  if (flags.key !== undefined) throw new CommandError('a key cannot be paused. To end its rest, add --throttle.');
   return withTask(flags, name, async (task) => {
     await task.resume();
     answer(flags, { task: name, paused: false }, `Resumed "${name}".`);
+  });
+}
+
+/** Ends the rest of a task, or of one of its keys. */
+function endThrottle(flags: AnswerFlags, name: string, key: string | undefined): Promise<void> {
+  return withTask(flags, name, async (task) => {
+    if (key !== undefined) await requireKeys(task);
+    await task.endThrottle(key === undefined ? {} : { key });
+    const subject = key === undefined ? `"${name}"` : `The key "${key}" of "${name}"`;
+    answer(flags, { task: name, key, throttled: false }, `${subject} is not throttled now.`);
   });
 }
 

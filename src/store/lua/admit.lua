@@ -6,6 +6,7 @@ local collapse = require('collapse')
 local finish = require('finish')
 local format = require('format')
 local ids = require('ids')
+local keyed = require('keyed')
 local lanes = require('lanes')
 local letters = require('letters')
 local line = require('line')
@@ -23,10 +24,14 @@ local wake = require('wake')
 local M = {}
 local meta = task.meta
 
-local firstReadyAt = format.NEVER
+local firstReadyAt, topRank = format.NEVER, format.LOW
 
 local function announce()
-  wake.announce(select.dueAfterArrival(firstReadyAt))
+  local dueAt = select.dueAfterArrival(firstReadyAt)
+  -- Only a more urgent request can change the answer of a shared limit that is full. A keyed one is still partitioned.
+  local waitsForLimit = meta.sharedUntil > task.now and topRank >= meta.sharedRank and task.rule().sharedLimits
+  if waitsForLimit and not task.rule().keyed then dueAt = math.max(dueAt, meta.sharedUntil) end
+  wake.announce(dueAt)
 end
 
 local function park(tag, lines, readyAt, wait)
@@ -72,7 +77,7 @@ local function screen(run, room, isOwn, campaign)
   if not isOwn then
     areTaken = ids.findAll(list)
   elseif not run.isKnown then
-    areTaken = outcomes.markTaken(list, ids.areTaken(list), campaign)
+    areTaken = outcomes.markTaken(list, campaign and ids.findAll(list) or ids.areTaken(list), campaign)
   end
   if #list <= room and areAllNew(list, areTaken) then return run.lines, list, #list end
 
@@ -120,7 +125,11 @@ local function inherit(request, old)
   request.readyAt, request.offset, request.wait = old.readyAt, old.offset, old.wait
   -- The serial keeps its order within a millisecond. But a purge, or a report of what ran, would take it for the other.
   if old.serial > meta.purgedUpTo and meta.isHeld + meta.reportsVersion == 0 then request.serial = old.serial end
-  return (tags.split(old.lane))
+  local bufferName = tags.split(old.lane)
+  -- One that may be of another key does not share this key's rest.
+  if bufferName == format.MAIN_BUFFER or keyed.get(bufferName).restsUntil > 0 then return format.MAIN_BUFFER end
+  request.wait = parked.UNSURE
+  return bufferName
 end
 
 -- A request with a collapse key is parked, where the next can replace it cheaply. If that is under a key, the worker
@@ -173,7 +182,7 @@ function M.run(run, room, campaign)
   end
   if campaign and not run.isKnown then campaigns.count(campaign, 'total', count) end
   if list then letters.supersede(list) end
-  firstReadyAt = math.min(firstReadyAt, readyAt)
+  firstReadyAt, topRank = math.min(firstReadyAt, readyAt), math.min(topRank, rank)
   if not wake.isPending() then task.onExit(announce) end
   return handled or count, added, duplicates
 end
@@ -206,8 +215,9 @@ local function admitCall(args, isFirstCall, campaign)
   -- Only duplicates get through to a campaign that is sealed.
   local isClosed = campaign and campaign.closesAs
   if isClosed then room = 0 end
-  local reply = { handled = 0, isFirstCall = isFirstCall or nil }
-  local admitRun = args.sentAgoMs and meta.eraAt >= task.now - args.sentAgoMs and runAfterRollback or M.run
+  local reply = { handled = 0, nowMs = task.now, isFirstCall = isFirstCall or nil }
+  local sentAt = args.sentAtMs and (args.sentAtMs < 0 and task.now + args.sentAtMs or args.sentAtMs)
+  local admitRun = sentAt and meta.eraAt >= sentAt and runAfterRollback or M.run
   for _, run in ipairs(args.runs) do
     if args.resultMs then run.resultMs = args.resultMs end
     local handled, added, duplicates = admitRun(run, room, campaign)
@@ -221,7 +231,7 @@ local function admitCall(args, isFirstCall, campaign)
       break
     end
   end
-  if args.sentAgoMs then rollback.noteResend(firstSerial, task.now - args.sentAgoMs) end
+  if sentAt then rollback.noteResend(firstSerial, sentAt) end
   return reply
 end
 
@@ -232,7 +242,7 @@ end
 
 local function addToCampaign(args, isFirstCall)
   local campaign, refusal = campaigns.open(args.campaign)
-  if not campaign then return { handled = 0, refusal = refusal, isFirstCall = isFirstCall } end
+  if not campaign then return { handled = 0, nowMs = task.now, refusal = refusal, isFirstCall = isFirstCall } end
   if not campaign.closesAs then
     campaign.addedAt = task.now
     campaigns.change(campaign)

@@ -22,10 +22,6 @@ local function nameOf(buffer)
   return buffer == meta and format.MAIN_BUFFER or buffer.name
 end
 
-local function isReady(lane)
-  return lane.streamed + lane.due > 0
-end
-
 -- The lane whose turn it is, and its rank.
 local function nextLane(buffer)
   local lane = buffer.others > 0 and turns.first(nameOf(buffer))
@@ -35,13 +31,13 @@ local function nextLane(buffer)
       buffer.others, buffer.othersBytes = 0, 0
     end
   elseif
-    not isReady(buffer)
+    not turns.isReady(buffer)
     or lane.rank < format.NORMAL
     or (lane.rank == format.NORMAL and lane.turn < buffer.turn)
   then
     return lane, lane.rank
   end
-  return isReady(buffer) and buffer or nil, format.NORMAL
+  return turns.isReady(buffer) and buffer or nil, format.NORMAL
 end
 
 -- The rank of the most urgent request in the task's own buffer.
@@ -100,8 +96,8 @@ local function readLane(reading, lane, out, mostCount, mostBytes, isFirst)
   return count, bytes
 end
 
--- Adds one batch to a take's text, and gives its count and size.
-function M.read(reading, out, mostCount, mostBytes)
+-- Adds one batch to a take's text, and gives its count and size. With `mostLanes`, it reads no more lanes than that.
+function M.read(reading, out, mostCount, mostBytes, mostLanes)
   local buffer, count, bytes = reading.buffer, 0, 0
   repeat
     local isShared, lane = buffer.others > 0, nextLane(buffer)
@@ -109,8 +105,8 @@ function M.read(reading, out, mostCount, mostBytes)
     local more, moreBytes = readLane(reading, lane, out, mostCount - count, mostBytes - bytes, count == 0)
     count, bytes = count + more, bytes + moreBytes
     -- A lane whose next request did not fit keeps its turn.
-    if isShared and (more > 0 or not isReady(lane)) then turns.pass(lane, lane == buffer) end
-  until count == mostCount or isReady(lane)
+    if isShared and (more > 0 or not turns.isReady(lane)) then turns.pass(lane, lane == buffer) end
+  until count == mostCount or turns.isReady(lane) or #reading == mostLanes
   return count, bytes
 end
 

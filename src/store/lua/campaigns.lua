@@ -23,7 +23,7 @@ local call, meta = redis.call, task.meta
 -- Whoever began a sweep goes on with it. Workers take it over if it stands still for this long.
 local SWEEP_PATIENCE_MS = 1000
 
-local loaded, numbers, changed, hasNewCallback, beingStopped = {}, {}, {}, false, nil
+local loaded, numbers, changed, beingStopped = {}, {}, {}, nil
 
 local function pending(campaign)
   return campaign.total - campaign.succeeded - campaign.failed - campaign.revoked
@@ -92,7 +92,6 @@ local function conclude(campaign)
   local callback = call('HGET', keys.campaignCallbacks, campaign.number)
   if not callback then return end
   outbox.addCallback(string.format('%d\t', task.serials(1)) .. cjson.encode(M.describe(campaign)) .. '\t' .. callback)
-  hasNewCallback = true
 end
 
 -- When something is next to be done for a campaign that no request or caller will prompt.
@@ -105,7 +104,7 @@ local function nextChoreAt(campaign)
   return campaign.addedAt + campaign.abandonMs
 end
 
--- Ends the campaigns that can end, and writes all that have changed. Gives true if a callback is to be delivered.
+-- Ends the campaigns that can end, and writes all that have changed. Gives true if a callback waits to be delivered.
 function M.save()
   for _, campaign in ipairs(changed) do
     if canEnd(campaign) then conclude(campaign) end
@@ -119,7 +118,7 @@ function M.save()
     call('HSET', keys.campaigns, campaign.number, cmsgpack.pack(campaign))
   end
   changed = {}
-  return hasNewCallback
+  return meta.hasCallbacks == 1
 end
 
 function M.change(campaign)
@@ -138,6 +137,9 @@ local function remove(campaign)
   call('ZREM', keys.campaignChores, number)
   call('SREM', keys.campaignStops, number)
   call('UNLINK', keys.outcomes .. number)
+  if M.isCancelled(campaign) and campaign.failed > 0 and call('EXISTS', keys.letters) == 1 then
+    call('SADD', keys.cancelledCampaigns, number)
+  end
   meta.campaignCount = meta.campaignCount - 1
 end
 
@@ -166,6 +168,12 @@ end
 function M.ofLane(name)
   local number = tags.campaign(name)
   return number and M.get(number)
+end
+
+-- Whether a dead letter from a lane with this tag is of a campaign that was cancelled, which may have expired since.
+function M.wasCancelled(tag)
+  local number = tags.campaign(tag)
+  return number ~= nil and (M.isCancelled(M.get(number)) or call('SISMEMBER', keys.cancelledCampaigns, number) == 1)
 end
 
 local function create(given)

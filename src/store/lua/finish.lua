@@ -55,7 +55,7 @@ function M.request(request, ending, resultMs)
     letters.supersede({ id })
   end
   if campaign then
-    outcomes.add(campaign, id, ending)
+    outcomes.add(campaign, id, line.has(flags, format.OWN_ID), ending)
     if ending.keepsResult then results.announceId(id) end
     campaigns.count(campaign, COUNTED_AS[ending.code], 1)
     return history.add(COUNTED_AS[ending.code], 1)

@@ -31,7 +31,9 @@ end
 local function describeRest()
   if meta.restUntil > task.now then return { reason = 'throttle', untilMs = meta.restUntil } end
   if wake.limitedUntil() then return { reason = 'rateLimit', untilMs = wake.limitedUntil() } end
-  if meta.sharedUntil <= task.now or buffers.size(meta) + meta.keyed == 0 then return nil end
+  if meta.sharedUntil <= task.now or not task.rule().sharedLimits or buffers.size(meta) + meta.keyed == 0 then
+    return nil
+  end
   local reason = meta.isSharedThrottled == 1 and 'throttle' or 'rateLimit'
   return { reason = reason, untilMs = meta.sharedUntil, limit = meta.sharedBy }
 end

@@ -218,17 +218,20 @@ function M.rest(buffer, restsUntil)
   touch(buffer)
 end
 
--- The same for a key that a worker with this `keyLimit` found at its limit.
-function M.restUnder(buffer, restsUntil, keyLimit)
+-- The same for a key that a worker with this rule found at its limit, or that was throttled.
+function M.restUnder(buffer, restsUntil, rule)
+  local keyLimit = rule.keyLimit or ''
   meta.restedUnder = (meta.firstRestEnd == 0 or meta.restedUnder == keyLimit) and keyLimit or 'several'
   M.rest(buffer, restsUntil)
 end
 
 -- Lets some of the keys whose rest is over back into the rounds. After a deploy that changes `keyLimit`, all come back,
 -- and those that are still at their limit rest again.
-function M.endRests(keyLimit)
+function M.endRests(rule)
+  local keyLimit = rule.keyLimit or ''
   local isReviewDue = meta.firstRestEnd > 0 and meta.restedUnder ~= keyLimit and task.now >= meta.reviewedAt + REVIEW_MS
-  if isReviewDue and call('RENAMENX', keys.bufferRests, keys.restsToReview) == 1 then
+  if isReviewDue and meta.isReviewing == 0 then
+    call('RENAME', keys.bufferRests, keys.restsToReview)
     meta.firstRestEnd, meta.reviewedAt, meta.isReviewing = 0, task.now, 1
   end
   local names = {}

@@ -159,7 +159,7 @@ function M.push(runs, members)
       lane.due, lane.dueBytes, readyAge = lane.due + count, lane.dueBytes + bytes, age
     end
     noteChange(lane, readyAge)
-    if isKeyed and meta.marksUpTo + meta.quietMs > 0 then welcome(bufferName, members[at + count]) end
+    if isKeyed and meta.hasMarks + meta.quietMs > 0 then welcome(bufferName, members[at + count]) end
     at = at + count
   end
   parked.add(members)

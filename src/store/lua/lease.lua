@@ -148,10 +148,13 @@ function M.poll(args)
     call('HSET', key, 'stuck', args.stuck)
   end
   rollback.sweepReports(endedBefore)
-  marks.sweep(endedBefore)
+  local hasMoreMarks = marks.sweep(endedBefore, SWEEP_KEYS)
   sweepNoRetry()
   local hasMoreKeys, hasMoreClaims = receipts.sweep(SWEEP_KEYS), ids.sweepClaims(SWEEP_RUNS)
-  return { endedBeforeMs = meta.migration == 0 and endedBefore or 0, hasMoreToSweep = hasMoreKeys or hasMoreClaims }
+  return {
+    endedBeforeMs = meta.migration == 0 and endedBefore or 0,
+    hasMoreToSweep = hasMoreKeys or hasMoreClaims or hasMoreMarks,
+  }
 end
 
 -- Hands a worker's wake and timer to an idle one, because it is busy, is stopping, or leaves. The takes that it still

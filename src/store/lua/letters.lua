@@ -199,7 +199,7 @@ function M.remove(letter)
   for _, key in ipairs(groupKeys) do
     if call('ZINCRBY', key, '-1', group) == '0' then call('ZREM', key, group) end
   end
-  if M.count() == 0 then call('DEL', keys.letters) end
+  if M.count() == 0 then call('UNLINK', keys.letters, keys.cancelledCampaigns) end
 end
 
 function M.count()

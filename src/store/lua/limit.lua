@@ -131,7 +131,19 @@ function M.throttle(args)
     math.max(meter.restUntil or 0, restUntil), math.max(meta.keysRestUntil, restUntil)
   save(args.buffer, restUntil)
   local buffer = keyed.get(args.buffer)
-  keyed.rest(buffer, math.max(buffer.restsUntil, restUntil))
+  keyed.restUnder(buffer, math.max(buffer.restsUntil, restUntil), task.rule() or {})
+end
+
+-- Ends the rest of the task, or of one key. Gives the names of the limits that the task shares.
+function M.endThrottle(args)
+  if not args.buffer then
+    meta.restUntil, meta.sharedUntil = 0, 0
+  elseif M.isThrottled(args.buffer) then
+    meterOf(args.buffer).restUntil = nil
+    save(args.buffer)
+  end
+  reconsider(args.buffer)
+  return { sharedLimits = not args.buffer and (task.rule() or {}).sharedLimits or {} }
 end
 
 -- Overrides the rates of one key, or with none, goes back to those in the code.

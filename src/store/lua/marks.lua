@@ -1,5 +1,5 @@
 -- What a flush or a purge of one key leaves for that key's requests which are not partitioned yet, or are delayed. Only
--- a worker can tell which those are, so the mark is applied as they reach the key. Its fields are a kind and a buffer:
+-- a worker can tell which those are, so the mark is applied as they reach the key. A field is a kind and a buffer:
 --
 --     flush    what was ready by this time is due
 --     purge    what has this serial or a lower one is purged
@@ -15,19 +15,31 @@ local call, meta = redis.call, task.meta
 M.COUNTED_MS = 15000
 
 function M.get(kind, bufferName)
-  return meta.marksUpTo > 0 and tonumber(call('HGET', keys.marks, kind .. bufferName)) or 0
+  return meta.hasMarks == 1 and tonumber(call('HGET', keys.marks, kind .. bufferName)) or 0
 end
 
 function M.set(kind, bufferName, value)
+  local readyBy = kind == 'purge' and math.max(task.now, meta.latestDueAt) or task.now
   call('HSET', keys.marks, kind .. bufferName, bulk.digits(value))
-  meta.marksUpTo = math.max(meta.marksUpTo, task.now, kind == 'purge' and meta.latestDueAt or 0)
+  call('ZADD', keys.markEnds, 'GT', bulk.digits(readyBy + (kind == 'flush' and 0 or M.COUNTED_MS)), kind .. bufferName)
+  meta.hasMarks = 1
 end
 
--- Drops the marks once every request that they could be about has ended.
-function M.sweep(endedBefore)
-  if meta.marksUpTo == 0 or endedBefore <= meta.marksUpTo + M.COUNTED_MS then return end
-  call('UNLINK', keys.marks)
-  meta.marksUpTo = 0
+-- Gives how many requests a key's mark has purged since this was last asked.
+function M.takeCount(bufferName)
+  local count = M.get('purged', bufferName)
+  if count > 0 then M.set('purged', bufferName, 0) end
+  return count
+end
+
+-- Drops some marks once every request that they could be about has ended, and gives true if there may be more.
+function M.sweep(endedBefore, count)
+  if meta.hasMarks == 0 then return false end
+  local fields = call('ZRANGE', keys.markEnds, '-inf', '(' .. bulk.digits(endedBefore), 'BYSCORE', 'LIMIT', '0', count)
+  bulk.write('HDEL', keys.marks, fields)
+  bulk.write('ZREM', keys.markEnds, fields)
+  meta.hasMarks = call('EXISTS', keys.marks)
+  return #fields == count
 end
 
 return M

@@ -2,12 +2,13 @@
 -- what keeps an own id taken. Its fields, which store/campaigns.ts reads too:
 --
 --     <id, without the campaign>   the code of a result, and then its value, or the mark and the hash of its error
---     <BLOCK_MARK><block>          the successes of that block whose values are short, a line each: a slot and a count
---                                  in hex, and the value. Only slots with no value share a line
+--     <BLOCK_MARK><block>          the requests of that block that were revoked, or succeeded with a short value or
+--                                  none. A line is a slot and a count in hex, and the outcome that those slots share
 --     <newline><hash>              an error
 local bulk = require('bulk')
 local campaigns = require('campaigns')
 local format = require('format')
+local ids = require('ids')
 local keys = require('keys')
 local task = require('task')
 
@@ -16,6 +17,9 @@ local call, meta = redis.call, task.meta
 
 local PAGE_COUNT = 500
 local FORGOTTEN = '{"name":"ResultExpiredError","message":"the result was forgotten"}'
+
+-- Consecutive slots of one block that were revoked alike, and are not written yet.
+local stretch = nil
 
 local function keyOf(campaign)
   return keys.outcomes .. campaign.number
@@ -32,10 +36,35 @@ local function errorBody(campaign, error)
   return format.ERROR_MARK .. error.outcomeHash
 end
 
+local function saveStretch()
+  if not stretch then return end
+  local key, field = keyOf(stretch.campaign), format.BLOCK_MARK .. fieldOf(stretch.campaign, stretch.block)
+  local lines = (call('HGET', key, field) or '')
+    .. string.format('%02x%02x%s\n', stretch.slot, stretch.count, stretch.outcome)
+  call('HSET', key, field, lines)
+  stretch = nil
+end
+
+-- Cancelling a campaign must free memory, so its requests do not each get a field.
+local function addToStretch(campaign, block, slot, outcome)
+  if stretch and stretch.block == block and stretch.slot + stretch.count == slot and stretch.outcome == outcome then
+    stretch.count = stretch.count + 1
+    return
+  end
+  saveStretch()
+  stretch = { campaign = campaign, block = block, slot = slot, count = 1, outcome = outcome }
+  task.onExit(saveStretch)
+end
+
 -- `ending` is as for `finish`.
-function M.add(campaign, id, ending)
+function M.add(campaign, id, isOwnId, ending)
   local body = ending.error and errorBody(campaign, ending.error) or ending.value or ''
-  call('HSET', keyOf(campaign), fieldOf(campaign, id), ending.code .. body)
+  if ending.code == 'X' and not isOwnId then
+    local block, slot = ids.slotOf(id)
+    addToStretch(campaign, block, slot, ending.code .. body)
+  else
+    call('HSET', keyOf(campaign), fieldOf(campaign, id), ending.code .. body)
+  end
   campaign.largestOutcome = math.max(campaign.largestOutcome, #body, ending.error and #ending.error.json or 0)
 end
 
@@ -58,11 +87,9 @@ end
 local function findInBlock(campaign, field)
   local block, slot = field:match('^(%x+)%.(%x%x)$')
   local text = block and call('HGET', keyOf(campaign), format.BLOCK_MARK .. block) or ''
-  for at, from, length, value, after in text:gmatch('()(%x%x)(%x%x)([^\n]*)\n()') do
+  for at, from, length, outcome, after in text:gmatch('()(%x%x)(%x%x)([^\n]*)\n()') do
     local distance = tonumber(slot, 16) - tonumber(from, 16)
-    if distance >= 0 and distance < tonumber(length, 16) then
-      return 'S' .. value, text:sub(1, at - 1) .. text:sub(after)
-    end
+    if distance >= 0 and distance < tonumber(length, 16) then return outcome, text:sub(1, at - 1) .. text:sub(after) end
   end
 end
 
@@ -109,7 +136,12 @@ function M.forget(id)
   if code ~= 'S' or body == '' then return end
   local _, rest = findInBlock(campaign, fieldOf(campaign, id))
   if rest then call('HSET', keyOf(campaign), format.BLOCK_MARK .. fieldOf(campaign, id):sub(1, -4), rest) end
-  M.add(campaign, id, { code = 'U', error = { json = FORGOTTEN } })
+  M.add(campaign, id, false, { code = 'U', error = { json = FORGOTTEN } })
+end
+
+local function errorHashesIn(field, text)
+  if field:sub(1, 1) ~= format.BLOCK_MARK then return (errorHash(text) or ''):gmatch('.+') end
+  return ('\n' .. text):gmatch('\n%x%x%x%xX' .. format.ERROR_MARK .. '(%x+)')
 end
 
 -- Reads some of a campaign's outcomes, with the errors that they name.
@@ -123,10 +155,9 @@ function M.page(args)
   for i = 1, #found, 2 do
     if found[i]:sub(1, 1) ~= '\n' then
       bulk.addPair(reply.fields, found[i], found[i + 1])
-      local hash = errorHash(found[i + 1])
-      if hash and not isSent[hash] then
+      for hash in errorHashesIn(found[i], found[i + 1]) do
+        if not isSent[hash] then bulk.addPair(reply.errors, hash, call('HGET', keyOf(campaign), '\n' .. hash)) end
         isSent[hash] = true
-        bulk.addPair(reply.errors, hash, call('HGET', keyOf(campaign), '\n' .. hash))
       end
     end
   end

@@ -18,6 +18,8 @@ M.STAMP_LENGTH = format.TIME_DIGITS + format.SERIAL_DIGITS
 local LAST = ':'
 
 M.ETA = -1
+-- In the place of a wait: the request took over another's place under a key, and may belong under a different one.
+M.UNSURE = -2
 
 function M.position(lane, readyAt, serial)
   return lane .. string.format('%013d%016d', readyAt, serial)
@@ -63,7 +65,7 @@ end
 -- When a delayed request is due. After Redis's clock has stepped back, the task's clock is ahead of it, and would run
 -- an eta early. The same goes for a countdown, unless it began at a time that Redis's clock has not reached again.
 function M.dueAt(request)
-  if request.wait == 0 or request.offset == meta.clockOffset then return request.readyAt end
+  if request.wait == 0 or request.wait == M.UNSURE or request.offset == meta.clockOffset then return request.readyAt end
   local wallDueAt = request.readyAt - request.offset
   if request.wait ~= M.ETA and task.wall < wallDueAt - request.wait then return request.readyAt end
   return wallDueAt + meta.clockOffset
@@ -205,9 +207,11 @@ function M.takeAll(lane, out)
   return #members
 end
 
--- Forgets the largest size once nothing is parked, so that later pages can be long again.
+-- Forgets the largest size and the latest time once nothing is parked.
 function M.resetIfEmpty()
-  if call('EXISTS', keys.parked) == 0 then meta.largestParked = 0 end
+  if call('EXISTS', keys.parked) == 0 then
+    meta.largestParked, meta.latestDueAt = 0, 0
+  end
 end
 
 return M

@@ -9,9 +9,11 @@ local marks = require('marks')
 local parked = require('parked')
 local receipts = require('receipts')
 local select = require('select')
+local tags = require('tags')
 local takes = require('takes')
 local task = require('task')
 local turns = require('turns')
+local wake = require('wake')
 
 local M = {}
 local call, meta = redis.call, task.meta
@@ -144,8 +146,17 @@ end
 local function stepInKey(job, place, bufferName)
   if not place then marks.set('purge', bufferName, job.lastSerial) end
   local requests, nextPlace = takeFromParked(place or bufferName, parked.endOf(bufferName), M.STEP_COST, job.lastSerial)
-  local count = job.purge(requests) + marks.get('purged', bufferName)
-  marks.set('purged', bufferName, 0)
+  local sure = {}
+  for _, request in ipairs(requests) do
+    if request.wait == parked.UNSURE then
+      request.wait = 0
+      lanes.park(format.MAIN_BUFFER .. tags.tagOf(request.lane), { request })
+      wake.announce(task.now)
+    else
+      sure[#sure + 1] = request
+    end
+  end
+  local count = job.purge(sure) + marks.takeCount(bufferName)
   if nextPlace or not isBeingPartitioned(job) then return count, nextPlace end
   return count, parked.endOf(bufferName), PARTITION_WAIT_MS
 end

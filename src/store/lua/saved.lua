@@ -38,6 +38,10 @@ function M.save(args)
   redis.pcall('PUBLISH', args.channel, args.task)
 end
 
+function M.has(args)
+  return { isSaved = call('HEXISTS', keys.savedSchedules, args.name) == 1 }
+end
+
 function M.remove(args)
   call('HDEL', keys.savedCalls, args.name)
   call('ZREM', keys.savedLooks, args.name)

@@ -76,11 +76,18 @@ local function unpartitionedRank(rule)
   return math.min(buffers.topRank(), meta.partition ~= '' and meta.partitionRank or format.NEVER)
 end
 
+-- The names of the two fields of `meta` that say how far the requests of a rank have been partitioned.
+local function passOf(rank)
+  return 'partitionGoal' .. bulk.digits(rank), 'partitionedUpTo' .. bulk.digits(rank)
+end
+
 -- A key waits for the requests that were ready in time for its batch and are not partitioned yet; otherwise an old
 -- backlog would give many short batches for each key. It does not wait for less urgent ones.
 function M.horizon(rule, rank)
   local isPartitioning = unpartitionedRank(rule) <= rank or (rule.keyed and lanes.nextDueAt() <= task.now)
-  return isPartitioning and meta['partitionedUpTo' .. bulk.digits(rank)] or task.now
+  if not isPartitioning then return task.now end
+  local _, upTo = passOf(rank)
+  return meta[upTo]
 end
 
 -- Keys take turns in rounds, one for each priority. A round is the keys that are due when it starts, and gives each one
@@ -145,12 +152,17 @@ local function keyTrigger(rule, round, key)
   return rule.flushQuietMs and key.arrivedAt > 0 and key.arrivedAt + rule.flushQuietMs <= round.horizon and 'quiet'
 end
 
+-- How many requests a batch of at most `size` is likely to have, from a buffer of this count and these bytes.
+function M.likelyCount(rule, size, count, bytes)
+  return math.min(size, count, bytes > rule.flushBytes and math.ceil(rule.flushBytes / bytes * count) or count)
+end
+
 -- How many requests a key's batch may have now. A key that must wait is left out of the rounds until then.
 local function allowedSize(rule, key)
   if not limit.mayHoldKeys(rule) then return rule.mostCount end
-  local startAt, size = limit.allowance(rule, key.name, math.min(rule.mostCount, (buffers.size(key))))
+  local startAt, size = limit.allowance(rule, key.name, M.likelyCount(rule, rule.mostCount, buffers.size(key)))
   if startAt <= task.now then return size end
-  keyed.restUnder(key, startAt, rule.keyLimit or '')
+  keyed.restUnder(key, startAt, rule)
   passedCount = passedCount + 1
 end
 
@@ -222,7 +234,7 @@ end
 function M.catchUp(rule)
   if meta.isPaused == 1 then return end
   lanes.catchUp()
-  if meta.firstRestEnd + meta.isReviewing > 0 then keyed.endRests(rule.keyLimit or '') end
+  if meta.firstRestEnd + meta.isReviewing > 0 then keyed.endRests(rule) end
 end
 
 -- Gives the next batch if one is due: its `trigger`, its greatest `size`, the `count` and `bytes` of its buffer, and
@@ -260,13 +272,21 @@ end
 function M.startsPartition(rule)
   if not rule.keyed or meta.isPaused == 1 or meta.partition ~= '' or buffers.size(meta) == 0 then return false end
   for rank, readyAt in ipairs((buffers.oldest())) do
-    local goal, upTo = 'partitionGoal' .. bulk.digits(rank), 'partitionedUpTo' .. bulk.digits(rank)
+    local goal, upTo = passOf(rank)
     if readyAt > meta[goal] then
       meta[upTo], meta[goal] = math.min(readyAt, task.now) - 1, task.now
     end
   end
   meta.partitionCount, meta.partitionRank = meta.partitionCount + 1, buffers.topRank()
   return true
+end
+
+-- For requests of this rank and age that come back into the task's own buffer: keys wait until those are partitioned.
+function M.awaitPartition(rank, age)
+  for slower = rank, format.LOW do
+    local goal, upTo = passOf(slower)
+    meta[upTo], meta[goal] = math.min(meta[upTo], age - 1), task.now
+  end
 end
 
 -- Makes all that is ready now due, in one key's buffer or in all. The clock moves on, so that the next request is not

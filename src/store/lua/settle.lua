@@ -42,7 +42,7 @@ local function endingInstead(step, bufferName, isPartition)
   local id, flags = line.header(step.line)
   local collapseKey = collapse.keyIn(flags)
   if collapseKey and collapse.latest(collapseKey) ~= id then return finish.superseded(step) end
-  if not isPartition or step.serial > marks.get('purge', bufferName) then return nil end
+  if not (isPartition or step.isMoved) or step.serial > marks.get('purge', bufferName) then return nil end
   marks.set('purged', bufferName, marks.get('purged', bufferName) + 1)
   return finish.purged(task.rule().ignoreResult)(step)
 end
@@ -180,7 +180,7 @@ end
 local function mayBeRevoked(settlement, members)
   if #members == 0 then return false end
   local isPartition, at = settlement.take == meta.partition, 0
-  for _, run in ipairs(meta.campaignCount + meta.marksUpTo > 0 and settlement.lanes or {}) do
+  for _, run in ipairs(meta.campaignCount + meta.hasMarks > 0 and settlement.lanes or {}) do
     if campaigns.isCancelled(campaigns.ofLane(run[2])) then return true end
     local purgedUpTo = isPartition and marks.get('purge', run[1]) or 0
     for i = at + 1, purgedUpTo > 0 and at + run[3] or 0 do

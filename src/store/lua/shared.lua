@@ -1,12 +1,12 @@
 -- A limit that tasks share. It has keys of its own, laid out like a task's, so it may be in any slot of a Cluster. A
--- worker reserves from it, then takes, and gives back what it did not use (worker/shared-limits.ts). A crash between
+-- worker reserves from it, then takes, and gives back what it did not use (worker/limits.ts). A crash between
 -- those steps wastes allowance, and cannot exceed it.
 --
 -- Its one record has the `definition` of the last to use it, an `override`, `restUntil`, a meter for `all` starts and
 -- one for the `ordinary` ones, which are not of high priority, and the `queue`. That has for each task:
 --
 --     rank, servedAs   its place: by the priority of its next batch, and then the least recently served first
---     comesAt          when it was told to ask again
+--     fitsAt, comesAt  when there was to be room for its batch; when it was told to ask again
 --     holdsUntil       until when those behind it must wait for it
 --     earmark          requests that it had to give back for another limit, and that the others leave for it
 --     askedAt
@@ -90,18 +90,21 @@ local function patienceFor(rates, count)
 end
 
 -- When a batch may start, with how many requests, how many of those are urgent, and whether it only fills a gap.
-local function allowance(all, ordinary, args)
+local function allowance(all, ordinary, args, hasWaited)
   if args.isExact then
     local ordinaryAt = args.count > args.urgent and windows.startsAt({ ordinary }, args.count - args.urgent, 1) or 0
     return math.max(windows.startsAt({ all }, args.count, 1), ordinaryAt), args.count, args.urgent
   end
   if args.urgent == 0 then
     local startAt, count, isGap = windows.allowance({ all, ordinary }, args.count, true)
+    -- More urgent requests have used some of what it waited for, and may do so each time.
+    local free = hasWaited and startAt > task.now and windows.freeNow({ all, ordinary }) or 0
+    if free > 0 then return task.now, free, 0 end
     return startAt, count, 0, isGap
   end
   -- Urgent requests wait for no others, but take along as many as fit.
   local startAt, urgent, isGap = windows.allowance({ all }, args.urgent, true)
-  local along = windows.startsAt({ ordinary }, 1, 1) <= task.now and windows.freeAt({ ordinary }, task.now) or 0
+  local along = windows.freeNow({ ordinary })
   return startAt,
     math.min(args.count, urgent + along, math.max(windows.freeAt({ all }, task.now), urgent)),
     urgent,
@@ -125,7 +128,9 @@ function M.reserve(args)
   local aheadAt, earmarked = lookAhead(limit.queue, args.task)
   local all = { meter = limit.all, rates = reduced(rates, 0, earmarked) }
   local ordinary = { meter = limit.ordinary, rates = reserve > 0 and reduced(rates, reserve, 0) or {} }
-  local startAt, count, urgent, isGap = allowance(all, ordinary, args)
+  local startAt, count, urgent, isGap = allowance(all, ordinary, args, place.fitsAt and place.fitsAt <= task.now)
+  -- Waiting for its turn does not make it forget that it has waited for room.
+  place.fitsAt = startAt > task.now and startAt or place.fitsAt
   local patienceMs = patienceFor(rates, count)
   local pollMs = math.max(1, math.min(math.floor(patienceMs / 4), MOST_POLL_MS))
   startAt = math.max(startAt, limit.restUntil, aheadAt and aheadAt + pollMs or 0)
@@ -138,9 +143,10 @@ function M.reserve(args)
     reply.waitMs = startAt - task.now
     place.holdsUntil = reply.waitMs > pollMs and startAt + LATENESS_MS or task.now + patienceMs
   else
-    reply.count, reply.urgent = count, urgent
+    reply.count, reply.urgent, place.fitsAt = count, urgent, nil
     -- The rates in the code apply again when an override ends.
     windows.serve(limit.all, limit.definition.rates)
+    windows.serve(limit.ordinary, limit.definition.rates)
     windows.spend(limit.all, rates, count)
     if reserve > 0 and count > urgent then windows.spend(limit.ordinary, rates, count - urgent) end
     -- A short batch that fills a gap is not a turn.
@@ -190,16 +196,17 @@ local function describeWindows(limit)
   return described
 end
 
--- Stores a limit's definition, overrides its rates, ends the override or rests it; and says where it stands.
+-- Stores a limit's definition, overrides its rates, or begins or ends a rest; and says where it stands.
 function M.steer(args)
   local limit = load(args.definition)
   if args.action == 'override' then limit.override = args.rates end
   if args.action == 'throttle' then limit.restUntil = math.max(limit.restUntil, task.now + args.restMs) end
+  if args.action == 'endThrottle' then limit.restUntil = 0 end
   local waiting = {}
   for name, place in pairs(limit.queue) do
     waiting[#waiting + 1] = place.comesAt > task.now and name or nil
     -- It is about to be woken.
-    if args.action == 'override' and place.comesAt > task.now then
+    if (args.action == 'override' or args.action == 'endThrottle') and place.comesAt > task.now then
       place.comesAt, place.holdsUntil = task.now, task.now + LATENESS_MS
     end
   end

@@ -62,7 +62,7 @@ end
 
 local function mayReplay(letter, args)
   if letter.isSuperseded or (letter.mayHaveRun and not args.includeMayHaveRun) then return false end
-  return not (campaigns.isCancelled(campaigns.ofLane(letter.tag)) or ids.find(letter.id))
+  return not (campaigns.wasCancelled(letter.tag) or ids.find(letter.id))
 end
 
 local function replay(letter)
@@ -113,8 +113,12 @@ end
 -- Replays or removes some dead letters, oldest first.
 function M.clearDead(args)
   if meta.era == 0 then return { cleared = 0, skipped = 0, seen = 0 } end
-  local holdsRounds = args.replays and meta.campaignCount > 0
-  if holdsRounds then meta.replayingUntil = task.now + REPLAY_PATIENCE_MS end
+  -- Of replays that run together, one holds the rounds open, and another takes over when that has ended.
+  local isFree = meta.replayingUntil <= task.now or meta.replayer == args.caller
+  local holdsRounds = args.replays and meta.campaignCount > 0 and isFree
+  if holdsRounds then
+    meta.replayer, meta.replayingUntil = args.caller, task.now + REPLAY_PATIENCE_MS
+  end
   local reply = receipts.once(args, clearStep)
   if holdsRounds and (not reply.cursor or reply.seen == args.idsLeft) then meta.replayingUntil = 0 end
   return reply

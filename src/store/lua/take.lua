@@ -19,7 +19,7 @@ local call, meta = redis.call, task.meta
 
 -- Past these sizes, a take adds no further batch.
 local TAKE_COUNT, TAKE_BYTES = 1000, 1000000
-local PARTITION_COUNT = 4000
+local PARTITION_COUNT, PARTITION_LANES = 4000, 200
 -- How often a worker looks while it waits for something that wakes nobody.
 local POLL_MS = 100
 -- A `groupBy` that never returns must not take every worker in turn.
@@ -29,10 +29,16 @@ local ASK_AGAIN_MS = 4000
 
 local function takeToPartition(id, rule, worker)
   local out, reading = { format.BATCH_MARK .. 'count' }, buffers.open(meta, worker, PARTITION_COUNT)
-  local count = buffers.read(reading, out, PARTITION_COUNT, TAKE_BYTES)
+  local count = buffers.read(reading, out, PARTITION_COUNT, TAKE_BYTES, PARTITION_LANES)
   local oldest = buffers.close(reading)
   return count > 0 and takes.open({ id = id, out = out, count = count, oldest = oldest, isPartition = true }, rule)
     or nil
+end
+
+-- The count and the size that a batch is likely to have.
+local function estimate(batch, rule)
+  local count = select.likelyCount(rule, batch.size, batch.count, batch.bytes)
+  return count, count * batch.bytes / batch.count
 end
 
 -- Notes that a shared limit has refused a batch of this rank, so that no worker asks again before it has room.
@@ -45,7 +51,7 @@ end
 
 -- Cuts a batch to what the worker has reserved from the task's shared limits. If it has not, the take `wants` that.
 local function underSharedLimits(take, rule, batch)
-  local wanted, rank, grant = math.min(batch.size, batch.count), select.rankOf(batch), take.grant
+  local wanted, rank, grant = estimate(batch, rule), select.rankOf(batch), take.grant
   local urgent = rank == format.HIGH and buffers.countUrgent(batch.key or meta, wanted) or 0
   take.grant = nil
   batch.size = grant and math.min(batch.size, grant.count, urgent + grant.count - grant.urgent) or 0
@@ -54,7 +60,7 @@ local function underSharedLimits(take, rule, batch)
     return nil, math.min(meta.sharedUntil, select.nextUrgentAt(rule, rank))
   end
   -- What follows a batch is asked for in advance only if it cannot grow, and nothing is to be partitioned first.
-  if take.count == 0 or (wanted == rule.mostCount and not (rule.keyed and buffers.size(meta) > 0)) then
+  if take.count == 0 or (wanted < batch.count and not (rule.keyed and buffers.size(meta) > 0)) then
     take.wants = { count = wanted, urgent = urgent, rank = rank, hasMore = batch.count > wanted or batch.key ~= nil }
   end
   return nil, task.now
@@ -78,18 +84,11 @@ local function nextBatch(take, rule)
     return nil, task.now + POLL_MS
   end
   if rule.rates then
-    dueAt, batch.size = limit.allowance(rule, nil, math.min(batch.size, batch.count))
+    dueAt, batch.size = limit.allowance(rule, nil, (estimate(batch, rule)))
     if dueAt > task.now then return waitUntil(dueAt) end
   end
   if rule.sharedLimits then return underSharedLimits(take, rule, batch) end
   return batch
-end
-
--- The count and the size that a batch is likely to have.
-local function estimate(batch, rule)
-  if batch.count <= batch.size and batch.bytes <= rule.flushBytes then return batch.count, batch.bytes end
-  local count = math.min(batch.size, batch.count, math.ceil(rule.flushBytes / batch.bytes * batch.count))
-  return count, count * batch.bytes / batch.count
 end
 
 -- Adds a batch to the take. `read` adds its requests to the text, and gives their count and size.

@@ -10,13 +10,14 @@ local format = require('format')
 local keys = require('keys')
 local lanes = require('lanes')
 local purge = require('purge')
+local select = require('select')
 local tags = require('tags')
 local task = require('task')
 local turns = require('turns')
 local wake = require('wake')
 
 local M = {}
-local call, meta = redis.call, task.meta
+local call = redis.call
 
 local CHORES_PER_STEP = 100
 
@@ -39,7 +40,10 @@ end
 
 local function startSweep(campaign)
   for rank = format.HIGH, format.LOW do
-    lanes.align(lanes.get(format.MAIN_BUFFER, tags.of(rank, campaign)), campaign)
+    local lane = lanes.get(format.MAIN_BUFFER, tags.of(rank, campaign))
+    local wasAside = lane.isAside
+    lanes.align(lane, campaign)
+    if wasAside and not lane.isAside and turns.isReady(lane) then select.awaitPartition(rank, turns.age(lane)) end
   end
   campaigns.setSweep(campaign, campaign.number)
 end
@@ -78,8 +82,8 @@ function M.steer(args)
   if not campaign then return { refusal = refusal or 'unknown' } end
   if act(campaign, args.action) then startSweep(campaign) end
   if campaign.sweep then sweep(campaign, purge.STEP_COST) end
-  campaigns.save()
-  return { isSweeping = campaign.sweep ~= nil, hasCallback = meta.hasCallbacks == 1 }
+  local hasCallback = campaigns.save()
+  return { isSweeping = campaign.sweep ~= nil, hasCallback = hasCallback }
 end
 
 -- Does some of what time has made due: it ends the campaigns that are abandoned, removes those that have expired, and
@@ -100,8 +104,7 @@ function M.chores()
     end
     if budget <= 0 then break end
   end
-  campaigns.save()
-  return { hasMore = budget <= 0 or #due == CHORES_PER_STEP, sweeping = sweeping, hasCallback = meta.hasCallbacks == 1 }
+  return { hasMore = budget <= 0 or #due == CHORES_PER_STEP, sweeping = sweeping, hasCallback = campaigns.save() }
 end
 
 -- Reads one campaign, or a page of them, newest first.

@@ -24,17 +24,18 @@ local NO_CAMPAIGN = '0000000000000000'
 
 local loaded, changed = {}, {}
 
-local function isReady(lane)
+-- Whether any lane, also a plain one, has requests that are counted as ready.
+function M.isReady(lane)
   return lane.streamed + lane.due > 0
 end
 
 -- What places a lane in each index, or false if it is not there. `laneDues` has the lanes with delayed requests.
 local function turnOf(lane)
-  return isReady(lane) and not lane.isAside and lane.turn
+  return M.isReady(lane) and not lane.isAside and lane.turn
 end
 
 local function ageOf(lane)
-  return isReady(lane) and lane.age + (lane.isAside and format.BAND or 0)
+  return M.isReady(lane) and lane.age + (lane.isAside and format.BAND or 0)
 end
 
 local function dueOf(lane)
@@ -107,8 +108,7 @@ local function saveDue(lane)
   else
     call('ZREM', keys.laneDues, lane.name)
   end
-  local _, first = bulk.first(keys.laneDues)
-  lane.savedDue, meta.lanesDueAt = score, first < format.BAND and first or format.NEVER
+  lane.savedDue = score
 end
 
 -- The age of a lane's oldest request that is ready.
@@ -123,7 +123,7 @@ function M.save()
   local records, emptied, born, gone = {}, {}, {}, {}
   local oldTurns, newTurns, oldAges, newAges = {}, {}, {}, {}
   for _, lane in ipairs(changed) do
-    if not isReady(lane) and lane.nextDueAt < format.NEVER and not parked.first(lane.name) then
+    if not M.isReady(lane) and lane.nextDueAt < format.NEVER and not parked.first(lane.name) then
       lane.nextDueAt = format.NEVER
     end
     lane.age, lane.isChanged = M.age(lane), false
@@ -131,7 +131,7 @@ function M.save()
     lane.savedAge = relist(oldAges, newAges, lane, ageMember, lane.savedAge, ageOf(lane))
     saveDue(lane)
 
-    local isStored = isReady(lane) or lane.nextDueAt < format.NEVER
+    local isStored = M.isReady(lane) or lane.nextDueAt < format.NEVER
     if isStored then bulk.addPair(records, lane.name, toRecord(lane)) end
     if isStored and not lane.isStored then
       bulk.addPair(born, '0', M.listing(lane))
@@ -141,6 +141,10 @@ function M.save()
     lane.isStored = isStored
   end
   changed, meta.laneCount = {}, meta.laneCount + #born / 2 - #gone
+  if meta.lanesDueAt < format.NEVER then
+    local _, first = bulk.first(keys.laneDues)
+    meta.lanesDueAt = first < format.BAND and first or format.NEVER
+  end
   bulk.write('HSET', keys.lanes, records)
   bulk.write('HDEL', keys.lanes, emptied)
   bulk.write('ZADD', keys.laneList, born)

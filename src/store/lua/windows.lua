@@ -13,6 +13,9 @@ local task = require('task')
 local M = {}
 
 local CELLS = 100
+-- The share of a window's allowance that may go unused while a whole batch is waited for.
+local MOST_WASTE = 0.05
+local LONG_WAIT_MS = 3700000
 
 function M.newMeter()
   return { requests = {}, batches = {}, windows = {} }
@@ -71,6 +74,11 @@ function M.freeAt(checks, at)
   return free
 end
 
+-- How many requests one batch may have now.
+function M.freeNow(checks)
+  return M.startsAt(checks, 1, 1) <= task.now and M.freeAt(checks, task.now) or 0
+end
+
 local function dividesEveryWindow(checks, count)
   for _, check in ipairs(checks) do
     for _, rate in ipairs(check.rates.requests or {}) do
@@ -80,14 +88,30 @@ local function dividesEveryWindow(checks, count)
   return true
 end
 
--- When the next batch may start, with how many of the `wanted` requests, and whether it only fills a gap.
+-- Whether leaving `free` requests unused from now until `wholeAt` would waste much of a window that holds a batch up.
+local function isWasteful(checks, wanted, free, wholeAt)
+  for _, check in ipairs(checks) do
+    for _, rate in ipairs(check.rates.requests or {}) do
+      local isHolding = M.fitsAt(check.meter.requests, rate, wanted) > task.now
+      if isHolding and free * (wholeAt - task.now) > MOST_WASTE * rate.count * rate.windowMs then return true end
+    end
+  end
+  return false
+end
+
+-- When the next batch may start, with how many of the `wanted` requests, and whether it is short.
 --
 -- Whole batches may leave part of a window unused, as 60 at a time do under 100 a second. One short batch then takes
--- that part, provided that it delays no whole one. Where `sizesDiffer`, any window may be left with such a gap.
+-- that part, provided that it delays no whole one. Where all batches have one size, anything else sorts itself out
+-- within a window. If `sizesDiffer`, or that is very long, a short batch also takes what would otherwise be wasted.
 function M.allowance(checks, wanted, sizesDiffer)
   wanted = math.min(wanted, M.freeAt(checks, format.NEVER))
   local wholeAt = M.startsAt(checks, wanted, 1)
-  if wholeAt <= task.now or (not sizesDiffer and dividesEveryWindow(checks, wanted)) then return wholeAt, wanted end
+  if wholeAt <= task.now then return wholeAt, wanted end
+  local free = (sizesDiffer or wholeAt - task.now > LONG_WAIT_MS) and M.freeNow(checks) or 0
+  if free > 0 and isWasteful(checks, wanted, free, wholeAt) then return task.now, free, true end
+  if not sizesDiffer and dividesEveryWindow(checks, wanted) then return wholeAt, wanted end
+
   local gap = M.freeAt(checks, wholeAt - 1)
   if gap <= 0 or gap >= wanted then return wholeAt, wanted end
   local gapAt = M.startsAt(checks, gap, 1)
