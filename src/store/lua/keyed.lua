@@ -246,6 +246,8 @@ function M.endRests(rule)
   for _, name in ipairs(names) do
     M.rest(loaded[name], 0)
   end
+  -- A reviewed key may rest again until the same time, and would then seem to be listed already.
+  if #names > 0 then M.save() end
 end
 
 -- When a key's rest next ends.
