@@ -24,7 +24,8 @@ local CLAIMS_PER_RUN = 500
 local GENERATED_LENGTH = format.BLOCK_LENGTH + 3
 local DOT, SLASH = 46, 47
 
-local blocks, newClaims, claimMs = {}, nil, nil
+-- Claims are written as the script ends, and `isNewClaim` has their ids until then.
+local blocks, newClaims, isNewClaim, claimMs = {}, nil, nil, nil
 
 -- Gives the block and the slot of an id that has the form of Sheaf's own, which may follow the name of a campaign.
 function M.slotOf(id)
@@ -157,6 +158,7 @@ function M.areTaken(list)
   local taken, claims = M.findAll(list), bulk.read('HMGET', keys.claims, list)
   for i, id in ipairs(list) do
     taken[i] = taken[i]
+      or (isNewClaim and isNewClaim[id])
       or (claims[i] and tonumber(claims[i]) > task.wall)
       or (meta.hasOldClaims == 1 and call('EXISTS', keys.oldClaim .. id) == 1)
   end
@@ -196,8 +198,8 @@ local function saveClaims()
 end
 
 function M.claim(id, forMs)
-  newClaims, claimMs = newClaims or {}, forMs
-  newClaims[#newClaims + 1] = id
+  newClaims, isNewClaim, claimMs = newClaims or {}, isNewClaim or {}, forMs
+  newClaims[#newClaims + 1], isNewClaim[id] = id, true
   task.onExit(saveClaims)
 end
 
