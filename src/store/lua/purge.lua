@@ -144,7 +144,11 @@ end
 -- A purge of one key empties its buffer, and leaves a mark for its requests that have not reached it yet. It then waits
 -- for those that are on their way, so as to count them, and gives that wait.
 local function stepInKey(job, place, bufferName)
-  if not place then marks.set('purge', bufferName, job.lastSerial) end
+  if not place then
+    marks.set('purge', bufferName, job.lastSerial)
+    -- What an earlier purge has ended since it returned is not this one's to count.
+    marks.set('purged', bufferName, 0)
+  end
   local requests, nextPlace = takeFromParked(place or bufferName, parked.endOf(bufferName), M.STEP_COST, job.lastSerial)
   local sure = {}
   for _, request in ipairs(requests) do
