@@ -44,6 +44,13 @@ export async function compareCampaigns(model: Model, subject: Subject): Promise<
   same('the callbacks', inAnyOrder(callbacks), [inAnyOrder(model.callbacks)]);
 }
 
+/** Compares the saved schedules, if a step has changed them. The list has those of every seed, so it is slow to read. */
+export async function compareSchedules(before: Model, model: Model, subject: Subject): Promise<void> {
+  if (isDeepStrictEqual(before.schedules, model.schedules)) return;
+  const expected = model.schedules.map(({ name, overlap, nextDay, skipped }) => ({ name, overlap, nextDay, skipped }));
+  same('schedules()', inAnyOrder(await subject.schedules.list()), [inAnyOrder(expected)]);
+}
+
 export function same(what: string, got: unknown, allowed: unknown[]): void {
   if (allowed.some((value) => isDeepStrictEqual(got, value))) return;
   throw new Difference(`${what}\n  engine: ${show(got)}\n  model:  ${allowed.map(show).join(' or ')}`);

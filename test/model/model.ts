@@ -1,20 +1,25 @@
 // What the manual says of one task's requests, in memory. It never chooses a batch: it is told of each, and rules.ts
-// says whether that batch was allowed. What is done to campaigns is in campaigns.ts.
+// says whether that batch was allowed. Campaigns, collapsing, limits and schedules have their own files.
 //
 // Its clock counts whole days. The real time that a run takes, and an hour by which Redis's clock is wrong, are then
 // too small to decide whether a wait is over.
 import type { Priority } from 'sheaf';
+import { inherit, SUPERSEDED, supersede } from './collapse.js';
 import {
   type Batch,
   type Call,
   type Callback,
   type Campaign,
   type Letter,
+  type Limit,
   type Options,
   type Outcome,
   type Peek,
+  type Rates,
   RESULT_DAYS,
   type Request,
+  type Schedule,
+  type Start,
 } from './terms.js';
 
 const REVOKED: Peek = { state: 'REVOKED', error: 'RevokedError' };
@@ -39,6 +44,16 @@ export class Model {
   campaigns: Campaign[] = [];
   campaignsMade = 0;
   callbacks: Callback[] = [];
+  schedules: Schedule[] = [];
+  /** The day on which each request arrived or is to arrive, retries included. */
+  arrivals: { key: string; day: number }[] = [];
+  limit: Limit | undefined;
+  starts: Start[] = [];
+  /** By key, or for the whole task: the rates that replace the code's, and the day on which a throttle ends. */
+  overrides = new Map<string, Rates>();
+  rests = new Map<string, number>();
+  /** During a step of the clock: the day before it, if a worker may have been taking a batch just then. */
+  overlappedDay: number | undefined;
 
   clone(): Model {
     return Object.assign(new Model(), structuredClone({ ...this }));
@@ -53,13 +68,18 @@ export class Model {
     return this.requests.filter((request) => this.stageOf(request) === stage);
   }
 
-  /** The waiting requests that a batch may have: all but those of paused campaigns. */
+  /** The waiting requests that a batch may have: all but the purged ones and those of paused campaigns. */
   takeable(): Request[] {
-    return this.inStage('waiting').filter((request) => !this.campaignOf(request)?.isPaused);
+    return this.inStage('waiting').filter((request) => !request.isPurged && !this.campaignOf(request)?.isPaused);
   }
 
   campaignOf({ campaignNumber }: Request): Campaign | undefined {
     return this.campaigns.find(({ number }) => number === campaignNumber);
+  }
+
+  /** The running batches, in an order that does not depend on which worker was quicker. */
+  batchesInOrder(): Batch[] {
+    return this.batches.toSorted((one, other) => Number(one.serials[0]) - Number(other.serials[0]));
   }
 
   openIn(batchId: string): Request[] {
@@ -108,7 +128,10 @@ export class Model {
     const isDelayed = call.etaDay !== undefined || call.countdownDays !== undefined;
     const readyDay = Math.max(this.today, call.etaDay ?? this.today + (call.countdownDays ?? 0));
     const expiryDay = call.expiresOnDay ?? this.today + (call.expiresAfterDays ?? Infinity);
-    this.admit(call, campaign, readyDay, expiryDay, isDelayed ? undefined : this.turns++);
+    const replaced = supersede(this, call);
+    const request = this.admit(call, campaign, readyDay, expiryDay, isDelayed ? undefined : this.turns++);
+    if (replaced && !isDelayed) inherit(this, request, replaced);
+    this.arrivals.push({ key: call.key, day: request.arrivalDay });
     return false;
   }
 
@@ -116,14 +139,15 @@ export class Model {
     this.batches.push(batch);
     for (const request of this.requests.filter(({ serial }) => batch.serials.includes(serial))) {
       request.batch = batch.id;
+      request.arrivalDay = request.readyDay;
       request.flush &&= 'may apply';
       request.sharedFlush &&= 'may apply';
     }
   }
 
-  /** Ends a request that has expired, or whose campaign is cancelled. */
-  drop(request: Request): void {
-    this.finish(request, REVOKED);
+  /** Ends a request that has expired, is purged or replaced, or whose campaign is cancelled. */
+  drop(request: Request, result: Peek = REVOKED): void {
+    this.finish(request, result);
   }
 
   settle(serial: number, outcome: Outcome): void {
@@ -141,11 +165,17 @@ export class Model {
       this.finishRevoked(request);
     } else if (this.campaignOf(request)?.endsAs === 'cancelled') {
       this.drop(request);
+    } else if (request.isReplaced) {
+      this.drop(request, SUPERSEDED);
     } else if (outcome.kind === 'retry') {
       request.retries++;
       request.readyDay = this.today + (outcome.countdownDays ?? retryDays);
+      request.arrivalDay = request.readyDay;
       request.turn = undefined;
+      this.arrivals.push({ key: request.key, day: request.readyDay });
       this.store(request, { state: 'RETRY', error: outcome.error });
+    } else {
+      request.releaseDay = this.today;
     }
   }
 
@@ -179,8 +209,23 @@ export class Model {
     return purged.length;
   }
 
-  flush(): void {
-    for (const request of this.requests) {
+  /** Gives the count of the key's waiting requests. Its delayed ones end later, in `dropPurged`. */
+  purgeKey(key: string): number {
+    const purged = this.inStage('waiting').filter((request) => request.key === key);
+    for (const request of purged) this.drop(request);
+    for (const request of this.inStage('delayed')) request.isPurged ||= request.key === key;
+    return purged.length;
+  }
+
+  /** Ends the purged requests that workers can now bring to their keys. */
+  dropPurged(): void {
+    const purged = this.isPaused ? [] : this.inStage('waiting').filter(({ isPurged }) => isPurged);
+    for (const request of purged) if (!this.campaignOf(request)?.isPaused) this.drop(request);
+  }
+
+  /** Flushes one key, or all. */
+  flush(key?: string): void {
+    for (const request of this.requests.filter((request) => key === undefined || request.key === key)) {
       if (this.stageOf(request) === 'waiting') request.flush = 'applies';
       else if (request.firstReadyDay <= this.today) request.flush = 'may apply';
     }
@@ -203,6 +248,7 @@ export class Model {
         campaign.round++;
       }
       this.admit(request, campaign, this.today, this.today + lifeDays, turn);
+      this.arrivals.push({ key: request.key, day: this.today });
     }
     return { retried: replayed.length, skipped: letters.length - replayed.length };
   }
@@ -215,6 +261,7 @@ export class Model {
   startWorker(worker: number, options: Options): void {
     this.workers.set(worker, { ...options, isLive: true });
     this.priority = options.priority ?? 'normal';
+    this.limit = options.limit;
     this.followGroupBy();
   }
 
@@ -264,13 +311,15 @@ export class Model {
     readyDay: number,
     expiryDay: number,
     turn: number | undefined,
-  ): void {
+  ): Request {
     for (const letter of this.letters) letter.superseded ||= letter.request.id === call.id;
     this.results.delete(call.id);
     const fresh = { retries: 0, firstReadyDay: readyDay, flush: undefined, sharedFlush: undefined, isRevoked: false };
     const lane = { priority: call.priority ?? campaign?.priority ?? this.priority, campaignNumber: campaign?.number };
     const place = { turn, buffer: this.buffer, passedBy: [], wasPaused: campaign?.isPaused };
-    this.requests.push({ ...call, ...fresh, ...lane, ...place, readyDay, expiryDay });
+    const request = { ...call, ...fresh, ...lane, ...place, readyDay, arrivalDay: readyDay, expiryDay };
+    this.requests.push(request);
+    return request;
   }
 
   /** The one way out. */
@@ -297,7 +346,7 @@ export class Model {
   private fail(request: Request, error: string, mayHaveRun = false): void {
     this.finish(request, { state: 'FAILURE', error });
     for (const letter of this.letters) letter.hasSuffix ||= letter.request.id === request.id;
-    this.letters.push({ request, error, mayHaveRun, superseded: false, hasSuffix: false });
+    this.letters.push({ request, error, mayHaveRun, superseded: request.isReplaced === true, hasSuffix: false });
   }
 
   private store(request: Request, peek: Peek): void {

@@ -68,6 +68,10 @@ export function shareBuffer(one: Request, other: Request): boolean {
   return one.buffer === other.buffer && (one.buffer === 'shared' || (one.buffer === 'keyed' && one.key === other.key));
 }
 
+export function mayShareBuffer(one: Request, other: Request): boolean {
+  return one.key === other.key || one.buffer !== 'keyed' || other.buffer !== 'keyed';
+}
+
 /** Whether one request is certain to have become ready before another. */
 function isOlder(one: Request, other: Request): boolean {
   if (one.readyDay !== other.readyDay) return one.readyDay < other.readyDay;

@@ -43,8 +43,14 @@ export async function runRound(url: string, redis: Redis, seeds: number[], plan:
   const hasFreeSlot = (worker: number): boolean => Number(members.get(worker)?.freeSlots) > 0;
   const entries = seeds.map((seed) => {
     const random = new Random(`${seed}/workers`);
-    const trial = new Trial(seed, new Subject(caller, redis, `seed-${seed}`), plan.patience * 1000, hasFreeSlot);
-    return { trial, random, drawOptions: optionsSource(random, featuresOf(seed)) };
+    const features = featuresOf(seed);
+    const trial = new Trial(
+      seed,
+      new Subject(caller, redis, `seed-${seed}`, features),
+      plan.patience * 1000,
+      hasFreeSlot,
+    );
+    return { trial, random, drawOptions: optionsSource(random, features) };
   });
   const trials = entries.map(({ trial }) => trial);
 
@@ -115,7 +121,7 @@ export async function runRound(url: string, redis: Redis, seeds: number[], plan:
   }
 
   try {
-    await listenForCallbacks();
+    await Promise.all([listenForCallbacks(), ...trials.map(({ subject }) => subject.advanceTo(0))]);
     for (let number = 0; number < LIVE_WORKERS; number++) await start(number);
     for (let from = 0, oldest = 0; from < plan.steps; from += STEPS_BETWEEN_DEPLOYS) {
       if (from > 0) {

@@ -1,8 +1,12 @@
 // What workers may do, and what they must. The rest is left to the engine: which worker takes, which of two equally
 // urgent keys goes first, and whether a buffer that is due for only some of the workers is taken by one of them.
+
 import { tend } from './campaigns.js';
+import { dueBuffer, isDue, mayBeFlushed, mayBeQuiet } from './due.js';
+import { isResting, mayBeCut, mostRoom, spend } from './limits.js';
 import type { Model } from './model.js';
 import { isEveryPlaceKnown, isMoreUrgent, noteTurns, objectionToOrder, shareBuffer } from './order.js';
+import { fireTicks } from './schedules.js';
 import type { Batch, Options, Request } from './terms.js';
 
 /** What a handler was told of one request. */
@@ -29,18 +33,22 @@ export class Difference extends Error {}
  * @param midPurge The sightings of which no order and no size is asked, since it is not known what else was waiting.
  */
 export function follow(model: Model, sightings: Sighting[], midPurge: Sighting[] = []): void {
-  const objection = (seen: BatchSighting): string | undefined => objectionTo(model, seen, midPurge.includes(seen));
   let left = sightings.filter((sighting) => sighting.kind === 'batch');
-  // Two workers' handlers need not start in the order of their takes, and then nobody knows whose turn it is.
-  const isOrderKnown = new Set(left.map(({ batch }) => batch.worker)).size <= 1;
+  const takers = [...new Set(left.map(({ batch }) => batch.worker))].map((worker) => model.optionsOf(worker));
+  const objection = (seen: BatchSighting): string | undefined =>
+    objectionTo(model, seen, takers, midPurge.includes(seen));
+  const isOrderKnown = startedInOrder(model, left);
   if (!isOrderKnown) model.forgetTurns();
   while (left[0]) {
     const next = left.slice(0, isOrderKnown ? 1 : undefined).find((seen) => !objection(seen));
+    // Ticks fire at some moment among the batches, so the model puts them off for as long as it can.
+    if (!next && fireTicks(model)) continue;
     if (!next) throw new Difference(`the batch [${left[0].batch.serials}] ${objection(left[0])}`);
     const { batch } = next;
     const taken = batch.serials.map((serial) => withSerial(model, serial) as Request);
     if (isOrderKnown) noteTurns(model, taken);
     model.take(batch);
+    spend(model, batch);
     left = left.filter((sighting) => sighting !== next);
   }
   for (const { serial } of sightings.filter((sighting) => sighting.kind === 'expired')) {
@@ -51,38 +59,43 @@ export function follow(model: Model, sightings: Sighting[], midPurge: Sighting[]
     model.drop(request);
     model.forgetTurns();
   }
+  fireTicks(model);
   tend(model);
 }
 
-/** Throws if a buffer is due for every live worker and no lock is in its way. Call it only if a slot is free. */
+/** Throws if a buffer is due for every live worker and no lock or limit is in its way. Call it only if a slot is free. */
 export function checkNothingIsDue(model: Model): void {
   if (model.isPaused) return;
   const due = dueBuffer(model, model.takeable(), model.liveOptions());
   if (due) throw new Difference(`the requests [${due.map(({ serial }) => serial)}] are due, and no worker takes them`);
 }
 
-/** Finds requests, among those given, that are certain to make a buffer due for all these workers, and are not locked. */
-function dueBuffer(model: Model, waiting: Request[], workers: Options[]): Request[] | undefined {
-  for (const request of waiting) {
-    const buffer = waiting.filter((other) => other === request || shareBuffer(request, other));
-    const mayBeLocked = model.batches.some(
-      ({ worker, key }) =>
-        [model.optionsOf(worker), ...workers].some(({ exclusive }) => exclusive) &&
-        (request.buffer !== 'keyed' || key === undefined || key === request.key),
-    );
-    const isFlushed = buffer.some(
-      ({ flush, sharedFlush }) => flush === 'applies' || (sharedFlush === 'applies' && request.buffer === 'shared'),
-    );
-    if (!mayBeLocked && (isFlushed || workers.every((options) => isDue(model, buffer, options)))) return buffer;
-  }
-  return undefined;
+/**
+ * Whether handlers are sure to have started in the order of their takes. If not, nobody knows whose turn it is. Two
+ * workers race. One worker first counts a late batch against its limit again, and checks the key of a replacement.
+ */
+function startedInOrder(model: Model, sightings: BatchSighting[]): boolean {
+  const mayBeHeldUp = ({ key, serials }: Batch): boolean =>
+    model.limit !== undefined ||
+    (key !== undefined && serials.some((serial) => withSerial(model, serial)?.collapseKey));
+  return sightings.slice(1).every(({ batch }) => batch.worker === sightings[0]?.batch.worker && !mayBeHeldUp(batch));
 }
 
-/** Says why a batch could not be taken now, if it could not. */
-function objectionTo(model: Model, { batch, told }: BatchSighting, isMidPurge: boolean): string | undefined {
+/**
+ * Says why a batch could not be taken now, if it could not.
+ * @param takers The workers that have taken a batch at about this time.
+ */
+function objectionTo(
+  model: Model,
+  { batch, told }: BatchSighting,
+  takers: Options[],
+  isMidPurge: boolean,
+): string | undefined {
   const options = model.optionsOf(batch.worker);
   if (!options?.isLive) return 'was taken by a worker that is not live';
   if (model.isPaused) return 'was taken under a pause';
+  if (isResting(model, batch.key)) return 'was taken during the rest of a throttle';
+  if (batch.serials.length > mostRoom(model, batch.key)) return 'exceeds the limit';
   if (batch.serials.length === 0) return 'is empty';
   if (batch.serials.length > options.flushEvery) return 'is larger than flushEvery';
   const holdsLock = ({ worker, key }: Batch): boolean => model.optionsOf(worker).exclusive && key === batch.key;
@@ -96,6 +109,7 @@ function objectionTo(model: Model, { batch, told }: BatchSighting, isMidPurge: b
       return `has ${serial}, which is not waiting`;
     if (model.campaignOf(request)?.isPaused) return `has ${serial}, whose campaign is paused`;
     if (model.hasExpired(request)) return `has ${serial}, which has expired`;
+    if (request.isPurged) return `has ${serial}, which was purged`;
     if (options.isKeyed && request.key !== batch.key) return `has ${serial}, which is of another key`;
     if (request.retries !== retries) return `gives ${serial} ${retries} retries, not ${request.retries}`;
     if (request.campaign !== campaign) return `gives ${serial} the campaign ${campaign}, not ${request.campaign}`;
@@ -103,7 +117,9 @@ function objectionTo(model: Model, { batch, told }: BatchSighting, isMidPurge: b
   }
   if (isMidPurge) return undefined;
   return (
-    objectionToOrder(model, taken) ?? objectionToKey(model, taken, options) ?? objectionToSize(model, taken, options)
+    objectionToOrder(model, taken) ??
+    objectionToKey(model, taken, options) ??
+    objectionToSize(model, taken, options, takers)
   );
 }
 
@@ -117,23 +133,23 @@ function objectionToKey(model: Model, taken: Request[], options: Options): strin
   return due && `went ahead of [${due.map(({ serial }) => serial)}], which are due and more urgent`;
 }
 
-/** A short batch must be due, and have all that its buffer held, in every lane. */
-function objectionToSize(model: Model, taken: Request[], options: Options): string | undefined {
+/** A short batch must be due, and have all that its buffer held, in every lane, unless a limit has no room for that. */
+function objectionToSize(model: Model, taken: Request[], options: Options, takers: Options[]): string | undefined {
   if (taken.length === options.flushEvery || !isEveryPlaceKnown(model)) return undefined;
-  const isFlushed = taken.some(({ flush, sharedFlush, buffer }) => flush ?? (sharedFlush && buffer === 'shared'));
-  if (!isFlushed && !isDue(model, taken, options)) return 'was taken before it was due for its worker';
+  const first = taken[0] as Request;
+  const left = model.takeable().filter((other) => !taken.includes(other) && shareBuffer(first, other));
+  const isCut = mayBeCut(model, taken, left, options, takers);
+  const buffer = isCut ? [...taken, ...left] : taken;
+  const isEarly = mayBeFlushed(buffer) || mayBeQuiet(model, taken, options);
+  if (!isEarly && !isDue(model, buffer, options)) return 'was taken before it was due for its worker';
+  if (isCut) return undefined;
   // A key's batch need not wait for a request to be filed that became ready only after the batch was due, or
   // that is less urgent than the batch.
   const dueDay = Math.min(...taken.map(({ firstReadyDay }) => firstReadyDay)) + options.intervalDays;
   const isInTime = (other: Request): boolean =>
-    !options.isKeyed || (!isFlushed && other.readyDay < dueDay && !isMoreUrgent(taken[0] as Request, other));
-  const left = model.takeable().filter((other) => !taken.includes(other));
-  const missed = left.find((other) => shareBuffer(taken[0] as Request, other) && isInTime(other));
+    !options.isKeyed || (!isEarly && other.readyDay < dueDay && !isMoreUrgent(first, other));
+  const missed = left.find(isInTime);
   return missed && `is short, though ${missed.serial} was waiting`;
-}
-
-function isDue(model: Model, buffer: Request[], { flushEvery, intervalDays }: Options): boolean {
-  return buffer.length >= flushEvery || buffer.some(({ firstReadyDay }) => firstReadyDay + intervalDays <= model.today);
 }
 
 function withSerial(model: Model, serial: number): Request | undefined {

@@ -2,10 +2,14 @@
 import type { DeadLetterSelection } from 'sheaf';
 import { CAMPAIGN_KINDS, NAMES, nextRound, steering } from './campaign-steps.js';
 import { chance, drawCalls, type Kind, type Scene, type Step, show } from './draw.js';
+import { mayBeTaking } from './due.js';
+import { LIMIT_KINDS } from './limit-steps.js';
+import { isSureToFit } from './limits.js';
 import type { Model } from './model.js';
 import { OWN_IDS } from './real.js';
+import { removal, SCHEDULE_KINDS } from './schedule-steps.js';
 import type { Ending, Subject } from './subject.js';
-import type { Batch, Letter, Outcome } from './terms.js';
+import type { Batch, Letter, Outcome, Request } from './terms.js';
 
 const ERRORS = ['red', 'blue'];
 // The hours of more mistakes could add up to a day of the model's.
@@ -23,6 +27,8 @@ const KINDS: Kind[] = [
   [22, (scene) => (scene.features.campaigns ? drawHandling(scene) : undefined)],
   [5, drawRevoke],
   [6, drawClock],
+  // Only time brings ticks, frees a window and ends a rest.
+  [8, (scene) => (scene.features.throttles || scene.features.schedules ? drawClock(scene) : undefined)],
   [4, drawReplay],
   [1, drawRemoval],
   [1, ({ subject }) => purge(subject)],
@@ -33,7 +39,12 @@ const KINDS: Kind[] = [
 ];
 
 export function drawStep(scene: Scene): Step {
-  const kinds = scene.features.campaigns ? [...KINDS, ...CAMPAIGN_KINDS] : KINDS;
+  const { campaigns, throttles, schedules } = scene.features;
+  const kinds = KINDS.concat(
+    campaigns ? CAMPAIGN_KINDS : [],
+    throttles ? LIMIT_KINDS : [],
+    schedules ? SCHEDULE_KINDS : [],
+  );
   const draws = kinds.flatMap(([weight, draw]) => Array<typeof draw>(weight).fill(draw));
   return scene.random.pick(draws)(scene) ?? drawStep(scene);
 }
@@ -42,6 +53,7 @@ export function drawStep(scene: Scene): Step {
 export function drainingStep(model: Model, subject: Subject): Step | undefined {
   if (subject.clock.isFast) return setFast(subject, false);
   if (model.isPaused) return setPaused(subject, false);
+  if (model.schedules[0]) return removal(subject, model.schedules[0].name);
   if (model.batches[0]) return handling(subject, model.batches[0], [], 'return');
   const paused = model.campaigns.find(({ isPaused }) => isPaused);
   if (paused) return steering(subject, paused.name, {}, 'resume');
@@ -62,7 +74,7 @@ function drawSend(scene: Scene): Step {
 
 function drawHandling({ random, model, subject, serial }: Scene): Step | undefined {
   if (model.batches.length === 0) return undefined;
-  const batch = random.pick(model.batches.toSorted((one, other) => Number(one.serials[0]) - Number(other.serials[0])));
+  const batch = random.pick(model.batchesInOrder());
   const drawOutcome = (): Outcome =>
     random.pick<Outcome>([
       { kind: 'resolve', value: serial + random.between(0, 9) },
@@ -113,6 +125,8 @@ function drawRevoke({ random, model, subject }: Scene): Step {
 function drawClock({ random, model, subject }: Scene): Step | undefined {
   const { isFast, mistakes } = subject.clock;
   if (isFast) return undefined;
+  // A worker that is stopping fires ticks until the batches of all seeds have ended, which this seed cannot know.
+  if (model.schedules.length > 0 && model.workers.size > 0 && model.liveOptions().length === 0) return undefined;
   if (mistakes < MOST_CLOCK_MISTAKES && chance(random, 15)) return setFast(subject, true);
   return advance(model, subject, random.pick([1, 1, 1, 2, 3]));
 }
@@ -180,14 +194,18 @@ function flush({ task }: Subject): Step {
 
 function advance(model: Model, subject: Subject, days: number): Step {
   // A worker could end an expired request just before the step or just after it, which would leave in doubt how long
-  // its result is kept. So such a request is flushed out first.
+  // its result is kept. So such a request is flushed out first, unless it is flushed and a limit holds it back.
   const mayBeTaken = !model.isPaused && model.liveOptions().length > 0;
-  if (mayBeTaken && model.takeable().some((request) => model.hasExpired(request))) return flush(subject);
+  const isHeldBack = (request: Request): boolean =>
+    request.flush === 'applies' && !isSureToFit(model, request, model.liveOptions());
+  const expired = model.takeable().filter((request) => model.hasExpired(request));
+  if (mayBeTaken && !expired.every(isHeldBack)) return flush(subject);
   const day = model.today + days;
   return {
     text: `the clock goes to day ${day}`,
     real: () => subject.advanceTo(day),
     model(model) {
+      if (mayBeTaking(model)) model.overlappedDay = model.today;
       model.today = day;
     },
   };

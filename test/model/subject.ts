@@ -4,11 +4,22 @@ import { type App, type Batch, type Request, type Result, Retry, type TaskClient
 import { auditTask } from '../support/audit.js';
 import { setClock } from '../support/clock.js';
 import { CampaignSubject } from './campaign-subject.js';
-import { type Args, DAY_SECONDS, describe, OWN_IDS, ownIdOf, type RealCall, toSeconds } from './real.js';
+import type { Features } from './draw.js';
+import {
+  type Args,
+  DAY_MS,
+  DAY_SECONDS,
+  describe,
+  OWN_IDS,
+  ownIdOf,
+  type RealCall,
+  toRates,
+  toSeconds,
+} from './real.js';
 import type { Sighting } from './rules.js';
-import type { Call, Options, Outcome, Peek } from './terms.js';
+import { noonOfNextCycle, ScheduleSubject } from './schedule-subject.js';
+import type { Call, Limit, Options, Outcome, Peek, Rates } from './terms.js';
 
-const DAY_MS = DAY_SECONDS * 1000;
 const HOUR_MS = 3_600_000;
 // Stands for an interval of no days. It ends by itself, on a worker's real timer.
 const MOMENT_SECONDS = 0.002;
@@ -27,6 +38,7 @@ interface Held {
 export class Subject {
   readonly task: TaskClient<Args>;
   readonly campaigns: CampaignSubject;
+  readonly schedules: ScheduleSubject;
   /** What workers have done that the model has not been told yet. */
   readonly sightings: Sighting[] = [];
   /** The real id for each of the model's. The id "nobody" is never sent. */
@@ -37,15 +49,21 @@ export class Subject {
   readonly clock = { mistakes: 0, isFast: false, shiftMs: 0 };
   readonly #held = new Map<string, Held>();
   readonly #base: string;
-  readonly #startedAtMs = Date.now();
+  /** When day 0 starts on Redis's clock, and how far that is from the real time. */
+  readonly #startMs: number;
+  readonly #startShiftMs: number;
   #today = 0;
   #isAbandoned = false;
 
   constructor(
-    caller: App,
+    private readonly caller: App,
     private readonly redis: Redis,
     name: string,
+    private readonly features: Features,
   ) {
+    this.#startShiftMs = features.schedules ? noonOfNextCycle() - Date.now() : 0;
+    this.#startMs = Date.now() + this.#startShiftMs;
+    this.schedules = new ScheduleSubject(caller, name, this.#startMs);
     this.task = caller.taskNamed(name);
     this.campaigns = new CampaignSubject(this.task, this.ids, (call) => this.#toReal(call));
     this.#base = `sheaf:{${name}}:`;
@@ -57,18 +75,16 @@ export class Subject {
     const flushInterval = options.intervalDays * DAY_SECONDS || MOMENT_SECONDS;
     const retries = { maxRetries, retryDelay: options.retryDays * DAY_SECONDS, retryBackoff: false };
     const groupBy = isKeyed ? ({ args: [, key] }: { args: Args }) => key : undefined;
-    const definition = { flushEvery, flushInterval, groupBy, exclusive, acksLate, priority, ...retries };
+    const flushing = { flushEvery, flushInterval, flushQuiet: toSeconds(options.quietDays) };
+    const limits = options.limit && this.#toLimits(app, options.limit);
+    const definition = { ...flushing, groupBy, exclusive, acksLate, priority, ...retries, ...limits };
     app.batches<Args>(this.task.name, definition, async (requests, batch) => {
       if (this.#isAbandoned) return;
-      const serials = requests.map(({ args: [serial] }) => serial);
+      const serials = requests.map((request) => this.schedules.serialOf(request));
       const seen = { id: batch.id, worker, key: isKeyed ? batch.key : undefined, serials };
       const told = requests.map(({ retries, campaign }) => ({ retries, campaign }));
       this.sightings.push({ kind: 'batch', batch: seen, told });
-      for (const {
-        id,
-        args: [serial],
-      } of requests)
-        this.campaigns.learnId(serial, id);
+      for (const request of requests) this.#learnId(request);
       const thrown = await new Promise((end) => this.#held.set(batch.id, { requests, batch, end }));
       if (thrown) throw thrown;
     });
@@ -100,7 +116,7 @@ export class Subject {
   async handle(batchId: string, outcomes: [serial: number, Outcome][], ending: Ending): Promise<void> {
     const held = this.#held.get(batchId) as Held;
     for (const [serial, outcome] of outcomes) {
-      const request = held.requests.find(({ args }) => args[0] === serial) as Request<Args>;
+      const request = held.requests.find((request) => this.schedules.serialOf(request) === serial) as Request<Args>;
       if (outcome.kind === 'resolve') request.resolve(outcome.value);
       else if (outcome.kind === 'reject') request.reject(new Error(outcome.error));
       else if (outcome.kind === 'release') request.release();
@@ -117,10 +133,22 @@ export class Subject {
     });
   }
 
+  /** Throttles as the batch's handler, which then returns. */
+  async throttle(batchId: string, days: number, isForKey: boolean): Promise<void> {
+    await (this.#held.get(batchId) as Held).batch.throttle(days * DAY_SECONDS, { key: isForKey });
+    await this.handle(batchId, [], 'return');
+  }
+
+  /** Overrides the shared limit, or the limit of one key. */
+  override({ kind, windowDays }: Limit, key: string, rates: Rates | null): Promise<void> {
+    const real = rates && toRates(rates, windowDays);
+    return kind === 'key' ? this.task.setKeyLimit(key, real) : this.caller.limitNamed(this.task.name).set(real);
+  }
+
   /** Moves Redis's clock on. It also makes up each hour that was taken back, so that a wait begun in one ends too. */
   async advanceTo(day: number): Promise<void> {
     this.#today = day;
-    await this.#shift(day * DAY_MS + this.clock.mistakes * HOUR_MS);
+    await this.#shift(this.#startShiftMs + day * DAY_MS + this.clock.mistakes * HOUR_MS);
   }
 
   /** Sets Redis's clock an hour fast, or corrects it. */
@@ -132,15 +160,16 @@ export class Subject {
 
   async peek(id: string): Promise<Peek> {
     const { state, stage, dueAt, value, error }: Result = await this.task.result(this.ids.get(id) as string).peek();
-    const dueDay = dueAt && Math.round((dueAt.getTime() - this.#startedAtMs) / DAY_MS);
+    const dueDay = dueAt && Math.round((dueAt.getTime() - this.#startMs) / DAY_MS);
     return { state, stage, dueDay, value, error: error && describe(error) };
   }
 
   /** The dead letters, in the order of their serials. */
   async letters(): Promise<object[]> {
     const { items } = await this.task.deadLetters.list({ limit: 1000 });
-    items.sort((one, other) => one.args[0] - other.args[0]);
-    return items.map(({ id, args: [serial], campaign, error, retries, mayHaveRun, superseded }) => {
+    const letters = items.map((item) => ({ ...item, serial: this.schedules.serialOf(item) }));
+    letters.sort((one, other) => one.serial - other.serial);
+    return letters.map(({ id, serial, campaign, error, retries, mayHaveRun, superseded }) => {
       this.letterIds.set(serial, id);
       return { serial, id: id.replace(/#.+/, '#'), campaign, error: describe(error), retries, mayHaveRun, superseded };
     });
@@ -152,7 +181,27 @@ export class Subject {
 
   async #shift(shiftMs: number): Promise<void> {
     this.clock.shiftMs = shiftMs;
+    const { name } = this.task;
+    if (this.features.limit?.kind === 'shared') {
+      // A shared limit has a clock of its own, and no worker may see one move without the other.
+      const metas = [`sheaf:limit:{${name}}:meta`, `${this.#base}meta`];
+      await this.redis.multi(metas.map((meta) => ['hset', meta, 'clockShiftMs', shiftMs])).exec();
+    }
     await setClock(this.redis, this.#base, shiftMs);
+    if (this.features.schedules) await this.redis.publish('sheaf:schedules', name);
+  }
+
+  /** The ids that Sheaf makes for ticks and in campaigns are not known until a handler sees them. */
+  #learnId(request: Request<Args>): void {
+    const serial = this.schedules.serialOf(request);
+    if (request.headers.schedule) this.ids.set(`r${serial}`, request.id);
+    else this.campaigns.learnId(serial, request.id);
+  }
+
+  #toLimits(app: App, { kind, rates, windowDays }: Limit): object {
+    const real = toRates(rates, windowDays);
+    if (kind === 'key') return { keyLimit: real };
+    return { rateLimit: kind === 'shared' ? app.limit(this.task.name, real) : real };
   }
 
   #toReal(call: Call): RealCall {
@@ -164,6 +213,7 @@ export class Subject {
       eta: this.#toDate(call.etaDay),
       expires: this.#toDate(call.expiresOnDay) ?? toSeconds(call.expiresAfterDays),
       ignoreResult: call.ignoreResult,
+      collapseKey: call.collapseKey,
     };
   }
 

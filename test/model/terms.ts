@@ -14,6 +14,33 @@ export interface Options {
   retryDays: number;
   /** All the workers of a seed agree on it. Otherwise the default of a call would depend on who took last. */
   priority?: Priority;
+  /** They agree on `flushQuiet` and on the limit too. */
+  quietDays?: number;
+  limit?: Limit;
+}
+
+/** The most requests and batches that may start in a window. */
+export interface Rates {
+  requests?: number;
+  batches?: number;
+}
+
+/** A task's own `rateLimit`, its `keyLimit`, or a limit from `app.limit()`. */
+export interface Limit {
+  kind: 'task' | 'key' | 'shared';
+  rates: Rates;
+  /** A start counts on its own day, and with 2 also on the next. */
+  windowDays: number;
+}
+
+/** A batch, as a limit counts it. */
+export interface Start {
+  /** Its key under a `keyLimit`, and otherwise the whole task. */
+  scope: string;
+  count: number;
+  day: number;
+  /** One that may have been taken while the clock moved may count from the day before that step. */
+  earliestDay: number;
 }
 
 /** One call. Its serial is unique, and its id is not. */
@@ -30,6 +57,8 @@ export interface Call {
   expiresAfterDays?: number;
   expiresOnDay?: number;
   ignoreResult?: boolean;
+  /** It always goes with the same `key`. */
+  collapseKey?: string;
 }
 
 export type Outcome =
@@ -46,6 +75,10 @@ export interface Request extends Call {
   readyDay: number;
   /** Where its age starts, which a retry does not change. */
   firstReadyDay: number;
+  /** When it arrived, for `flushQuiet`. A replacement arrives later than the place that it takes. */
+  arrivalDay: number;
+  /** When it was last handed back. */
+  releaseDay?: number;
   expiryDay: number;
   /** Its place among the requests that became ready on one day. That of a delayed one is not known. */
   turn?: number;
@@ -65,6 +98,10 @@ export interface Request extends Call {
   /** The id of the batch that it is running in. */
   batch?: string;
   isRevoked?: boolean;
+  /** A later request with its collapse key came while it was running. */
+  isReplaced?: boolean;
+  /** Its key was purged while it was delayed, so it ends when it reaches that key. */
+  isPurged?: boolean;
 }
 
 export interface Batch {
@@ -113,6 +150,29 @@ export interface Campaign extends CampaignOptions {
   round: number;
   /** How each of its requests that has ended did, by id. */
   outcomes: Map<string, Peek>;
+}
+
+export interface ScheduleOptions {
+  name: string;
+  /** The arguments of each tick's request. */
+  serial: number;
+  key: string;
+  periodDays: number;
+  overlap: 'allow' | 'skip';
+  priority?: Priority;
+}
+
+export interface Schedule extends ScheduleOptions {
+  /** The first day that has a tick behind it which has not fired. */
+  nextDay: number;
+  skipped: number;
+  /** The request of the last tick that made one. */
+  lastId?: string;
+}
+
+/** The model's serial for the request of a tick: 3000120 is that of day 3, from the schedule with the serial 120. */
+export function serialOfTick(scheduleSerial: number, day: number): number {
+  return day * 1_000_000 + scheduleSerial;
 }
 
 /** The arguments of a call of `onEnd`. */

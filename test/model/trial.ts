@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Random } from '../chaos/random.js';
 import { tend } from './campaigns.js';
-import { compareCampaigns, compareRequests, compareStats, same } from './compare.js';
+import { compareCampaigns, compareRequests, compareSchedules, compareStats, same } from './compare.js';
 import { featuresOf, type Step, show } from './draw.js';
 import { Model } from './model.js';
 import { forgetTurnsOfNew } from './order.js';
@@ -43,8 +43,9 @@ export class Trial {
     const features = featuresOf(this.seed);
     for (let number = from; number < to && !this.failure; number++) {
       const random = new Random(`${this.seed}/step ${number}`);
+      const [model, serial] = [this.#model, 10 * (number + 1)];
       await this.make(
-        drawStep({ random, features, model: this.#model, subject: this.subject, serial: 10 * (number + 1) }),
+        drawStep({ random, features, model, subject: this.subject, serial, hasSlot: this.#hasSlot(model) }),
       );
     }
   }
@@ -102,9 +103,14 @@ export class Trial {
           if (expected !== undefined) same('the answer', answer, [expected]);
           tend(model);
           follow(model, after);
+          // Only a worker with a free slot starts to bring requests to their keys, and it may have had one for a moment.
+          if (this.#hasSlot(model) || stats.waiting < model.inStage('waiting').length) model.dropPurged();
+          tend(model);
           compareStats(model, stats);
           if (this.#hasSlot(model)) checkNothingIsDue(model);
           await Promise.all([compareRequests(model, this.subject), compareCampaigns(model, this.subject)]);
+          await compareSchedules(this.#model, model, this.subject);
+          model.overlappedDay = undefined;
           forgetTurnsOfNew(this.#model, model);
           this.#model = model;
           return this.subject.sightings.splice(0, seen.length);

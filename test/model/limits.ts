@@ -1,0 +1,75 @@
+// What the manual says of limits and throttles: how many requests may start now, and which batches are sure to fit.
+import type { Model } from './model.js';
+import { mayShareBuffer } from './order.js';
+import type { Batch, Options, Rates, Request } from './terms.js';
+
+/** Stands for the whole task where a key could stand. */
+export const WHOLE_TASK = '*';
+
+/** The most requests that a batch of this key may start with now. */
+export function mostRoom(model: Model, key: string | undefined): number {
+  return room(model, key, 'earliestDay');
+}
+
+/** The room that such a batch is sure to have. It is less only while the day of a start is in doubt. */
+function leastRoom(model: Model, key: string | undefined): number {
+  return room(model, key, 'day');
+}
+
+export function isResting({ rests, today }: Model, key: string | undefined): boolean {
+  return [WHOLE_TASK, key].some((scope) => scope !== undefined && (rests.get(scope) ?? 0) > today);
+}
+
+/** Whether no limit and no rest can keep these workers from taking a whole batch from a request's buffer. */
+export function isSureToFit(model: Model, request: Request, workers: Options[]): boolean {
+  if (isResting(model, request.key)) return false;
+  const flushEvery = Math.max(...workers.map((options) => options.flushEvery));
+  const waiting = model.takeable();
+  // Under a limit on the whole task, a key waits while it is the turn of another whose batch does not fit.
+  return (model.limit?.kind === 'key' ? [request] : waiting).every((one) => {
+    const { length } = waiting.filter((other) => mayShareBuffer(one, other));
+    const whole = Math.min(flushEvery, length, ratesOf(model, one.key).requests ?? Infinity);
+    return whole <= leastRoom(model, one.key);
+  });
+}
+
+/** Whether a limit can be why a short batch has left some of its buffer behind. */
+export function mayBeCut(model: Model, taken: Request[], left: Request[], own: Options, takers: Options[]): boolean {
+  const buffer = [...taken, ...left];
+  const spare = leastRoom(model, taken[0]?.key) - Math.min(own.flushEvery, buffer.length);
+  if (model.limit?.kind !== 'shared') return spare < 0;
+  // A worker reserves from a shared limit for what is waiting, and only then takes. So another worker may be holding
+  // part of the room, and more requests may have come in between.
+  const reserved = takers.reduce((sum, other) => sum + (other === own ? 0 : other.flushEvery), 0);
+  const earlier = buffer.filter(({ arrivalDay, releaseDay = 0 }) => Math.max(arrivalDay, releaseDay) < model.today);
+  return spare < reserved || taken.length >= earlier.length;
+}
+
+/** Counts a batch against the limit. Nothing gives that back, not even a throttle. */
+export function spend(model: Model, { key, serials }: Batch): void {
+  const { today: day, overlappedDay: earliestDay = day } = model;
+  model.starts.push({ scope: scopeOf(model, key), count: serials.length, day, earliestDay });
+}
+
+/** Rests the task or one key. A longer rest stands. */
+export function rest(model: Model, scope: string, days: number): void {
+  model.rests.set(scope, Math.max(model.rests.get(scope) ?? 0, model.today + days));
+}
+
+function room(model: Model, key: string | undefined, dayOfStart: 'day' | 'earliestDay'): number {
+  if (!model.limit) return Infinity;
+  const { requests = Infinity, batches = Infinity } = ratesOf(model, key);
+  const lastDayOutside = model.today - model.limit.windowDays;
+  const starts = model.starts.filter(
+    (start) => start.scope === scopeOf(model, key) && start[dayOfStart] > lastDayOutside,
+  );
+  return starts.length >= batches ? 0 : Math.max(0, requests - starts.reduce((sum, { count }) => sum + count, 0));
+}
+
+function ratesOf(model: Model, key: string | undefined): Rates {
+  return { ...model.limit?.rates, ...model.overrides.get(scopeOf(model, key)) };
+}
+
+function scopeOf({ limit }: Model, key: string | undefined): string {
+  return limit?.kind === 'key' ? String(key) : WHOLE_TASK;
+}
