@@ -327,7 +327,7 @@ export const pace = script('pace', {
   entry: 'limit.pace',
   args: { ...RATES, count: number, replacesAtMs: optional(number) },
   /** With no wait, the call can never start whole. */
-  reply: { waitMs: optional(number) },
+  reply: { waitMs: optional(number), spentAtMs: optional(number) },
 });
 
 export const refund = script('refund', {

@@ -9,6 +9,7 @@ import { FOREVER } from '../broker/deadlines.js';
 import { NoReplyError } from '../broker/faults.js';
 import { slotLender } from '../client/wait.js';
 import type { Broker } from '../store/broker.js';
+import { RATE_MARGIN_MS } from '../store/format.js';
 import { giveBack, PACING, reserve, type Share, type Spent, steerLimit } from '../store/limits.js';
 import { type Grant, pace, refund, throttle, type Wants } from '../store/scripts.js';
 import type { RunOptions, TaskStore } from '../store/task-store.js';
@@ -34,6 +35,9 @@ const NOTHING: Share = { count: 0, urgent: 0 };
  * on another node, so it is reserved before the take, and what the take did not use is given back after.
  */
 export class Limits {
+  /** The shortest time in which the limits have allowed a call in `pace()`. */
+  #quickestPaceMs: number | undefined;
+
   constructor(
     private readonly task: Definition,
     private readonly broker: Broker,
@@ -107,16 +111,22 @@ export class Limits {
     const share = shareOf(envelopes);
     const taken: Spending = late ?? { shared: new Map() };
     for (;;) {
+      const askedAtMs = performance.now();
       // It goes ahead of every batch that is not taken yet, or a backlog would always get there first.
       const { shared, grant } = await this.reserve({ ...share, rank: HIGH - 1, hasMore: false }, taken);
       let { waitMs } = grant;
       if (grant.count > 0) {
         const [args, replaced] = [{ rule: this.rule, buffer: bufferIf(key), count: share.count }, taken.ownAtMs];
         taken.ownAtMs = undefined;
-        ({ waitMs } = await replacing(replaced, (replacesAtMs, options) =>
+        ({ waitMs, spentAtMs: taken.ownAtMs } = await replacing(replaced, (replacesAtMs, options) =>
           this.store.run(pace, { ...args, replacesAtMs }, options),
         ));
-        if (waitMs === 0) return;
+        if (waitMs === 0) {
+          if (this.#isPrompt(performance.now() - askedAtMs)) return;
+          // The call would start too long after it was counted, so it is counted anew.
+          taken.shared = shared;
+          continue;
+        }
         await this.#giveBack(shared, NOTHING, this.task.name + PACING, waitMs);
       }
       if (waitMs === undefined) throw new SheafError(`${this.task.where}: a rate is now below the size of this batch.`);
@@ -137,6 +147,13 @@ export class Limits {
         this.broker.limitStore(name).run(steerLimit, { action: 'throttle', restMs }, PATIENTLY),
       ),
     ]);
+  }
+
+  /** A Redis that is far away is always slow, so an answer is late only if it is slower than the quickest. */
+  #isPrompt(tookMs: number): boolean {
+    const quickestMs = this.#quickestPaceMs;
+    this.#quickestPaceMs = Math.min(quickestMs ?? Infinity, tookMs);
+    return tookMs <= (quickestMs ?? 0) + RATE_MARGIN_MS;
   }
 
   // It is sent once, since a copy would give back too much. One that is lost costs only part of a window.

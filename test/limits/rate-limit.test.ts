@@ -1,7 +1,7 @@
 import { expect, onTestFinished, test } from 'vitest';
 import { HOUR_MS, shiftClock, startTask } from '../engine/support.js';
-import { range, recorder, sendAll, serve, useRedis } from '../support/harness.js';
-import { keyNamed } from '../worker-faults/stage.js';
+import { makeApp, range, recorder, sendAll, serve, startWorker, useRedis } from '../support/harness.js';
+import { keyNamed, makeProxy } from '../worker-faults/stage.js';
 import { busiest } from './support.js';
 
 const redis = useRedis();
@@ -77,6 +77,20 @@ test('a batch that starts late is counted once, from when it starts', async () =
   const { results } = await sendAll(task, range(2));
   await results[0].get({ timeout: 20 });
   expect(await task.status()).toMatchObject({ rateLimited: true, waiting: 1 });
+});
+
+test.each(['its own', 'a shared'])('a call that %s limit allows too late is counted again', async (kind) => {
+  const proxy = await makeProxy(redis);
+  const app = makeApp(proxy);
+  const rates = { batches: '2/s' };
+  const rateLimit = kind === 'a shared' ? app.limit('provider', rates) : rates;
+  const seen = recorder((requests) => requests.length > 1 && Promise.reject(new Error('bad row')));
+  const task = app.batches('task', { flushEvery: 2, splitOnError: true, rateLimit }, seen.handler);
+  await startWorker(app, { concurrency: 1 });
+  // The process stands still while Redis allows the first part of a split.
+  void proxy.next('pace').then(() => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 400));
+  await (await sendAll(task, range(4))).get({ timeout: 20 });
+  expect(busiest(seen.batches, 1000, () => 1)).toBe(2);
 });
 
 test('every rate of a list holds, and each window slides', async () => {

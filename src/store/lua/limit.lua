@@ -95,7 +95,7 @@ function M.pace(args)
   if startAt == format.NEVER then return {} end
   if startAt <= task.now then
     M.spend(rule, args.buffer, args.count)
-    return { waitMs = 0 }
+    return { waitMs = 0, spentAtMs = task.now }
   end
   -- Takes keep out of the way, or a backlog would always get there first. A key holds up no other.
   for _, check in ipairs(checks) do
