@@ -2,17 +2,22 @@
 import type { CampaignSummary, DeadLetter, Result } from 'sheaf';
 import type { ChaosCampaign } from './campaign.js';
 import { type Callback, type CampaignAccounts, settleCampaigns } from './campaign-accounts.js';
+import { Versions } from './collapse-accounts.js';
 import { LEASE_MS } from './faults.js';
 import { type Journal, meets, type Span } from './journal.js';
+import { type LimitAccounts, settleLimits } from './limit-accounts.js';
 import type { Operator } from './operator.js';
 import type { Accepted } from './producer.js';
+import type { Speeds } from './rates.js';
 import type { TakeTimes } from './takes.js';
-import { countdownOf, PLANNED_ERROR } from './workload.js';
+import { countdownOf, PLANNED_ERROR, SCHEDULES } from './workload.js';
 
 /** All that is known once a run is over. */
 export interface Evidence {
   readonly acksLate: boolean;
   readonly accepted: readonly Accepted[];
+  /** The numbers of the requests whose priority is `high`. */
+  readonly high: ReadonlySet<number>;
   readonly operator: Operator;
   readonly letters: readonly DeadLetter[];
   readonly journal: Journal;
@@ -23,6 +28,11 @@ export interface Evidence {
   /** When each worker that was ended on purpose was signalled, by its process id. */
   readonly endedAtMs: ReadonlyMap<number, number>;
   readonly absences: readonly (Span & { pid: number })[];
+  /** Those of the absences in which the process was frozen. */
+  readonly freezes: readonly (Span & { pid: number })[];
+  /** When each command of the operator that was delivered late was held back. */
+  readonly lateSteering: readonly Span[];
+  readonly speeds: Speeds;
   /** The times whose writes Redis may have lost. */
   readonly rollbacks: readonly Span[];
 }
@@ -31,7 +41,7 @@ export interface Evidence {
 export interface Fates {
   /** SUCCESS with the right value, after a handler saw it, and with no dead letter. */
   succeeded: number;
-  /** REVOKED, by a call that can have reached it. */
+  /** REVOKED, by a call that can have reached it, or by a later version. */
   revoked: number;
   /** FAILURE, and kept as a dead letter that may have run: its worker was really ended, or Redis lost writes. */
   lost: number;
@@ -45,7 +55,7 @@ export interface Fates {
 }
 
 /** What became of the accepted requests, each of which has one fate, and of their campaigns. */
-export interface Accounts extends Fates, CampaignAccounts {
+export interface Accounts extends Fates, CampaignAccounts, LimitAccounts {
   accepted: number;
   /** The first few that are unaccounted for. */
   examples: string[];
@@ -55,6 +65,11 @@ export interface Accounts extends Fates, CampaignAccounts {
   purged: number;
   /** Those of the revoked requests whose campaign was cancelled. */
   cancelled: number;
+  /** Requests with a collapse key, and those of the revoked requests that a later one replaced. */
+  versions: number;
+  superseded: number;
+  /** Versions that started, or were retried, in a batch that was asked for after a later one had been accepted. */
+  staleStarts: string[];
   /** Runs that no retry, replay or second call asked for. */
   duplicates: number;
   /** The first few requests that had one. */
@@ -71,6 +86,8 @@ export interface Accounts extends Fates, CampaignAccounts {
   excusedOverlaps: number;
   ticks: number;
   duplicateTicks: number;
+  /** The schedules that never ran. */
+  idleSchedules: string[];
 }
 
 interface Run {
@@ -86,6 +103,8 @@ interface Case {
   readonly result: Result;
   readonly letter: DeadLetter | undefined;
   readonly runs: readonly Run[];
+  /** A later request with its collapse key may have been accepted. */
+  readonly mayBeReplaced: boolean;
 }
 
 const FATES = ['succeeded', 'revoked', 'lost', 'rejected', 'vanished'] as const;
@@ -112,6 +131,7 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
     ...journal.held.flatMap(({ requests }) => requests),
   ]);
 
+  const versions = new Versions(evidence);
   const fates = { ...NO_FATES };
   const campaignFates = new Map<ChaosCampaign, Fates>();
   const counts = {
@@ -119,6 +139,7 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
     lostUnseen: 0,
     purged: 0,
     cancelled: 0,
+    superseded: 0,
     duplicates: 0,
     idsAcceptedTwice: 0,
   };
@@ -131,7 +152,14 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
     for (const [offset, result] of (await accepted.read(knownIds)).entries()) {
       const number = accepted.firstNumber + offset;
       const runs = runsOf.get(number) ?? [];
-      const request = { number, accepted, result, letter: letterOf.get(number), runs };
+      const request = {
+        number,
+        accepted,
+        result,
+        letter: letterOf.get(number),
+        runs,
+        mayBeReplaced: versions.mayBeReplaced(number),
+      };
       const verdict = judgeSteering(request, evidence) ?? judge(request, evidence);
       const fate = FATES.find((name) => name === verdict) ?? 'unaccounted';
       for (const tally of [fates, ownFates]) {
@@ -144,7 +172,8 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
       if (duplicates > 0 && duplicated.length < 5) duplicated.push(describeRuns(request));
       if (fate === 'lost' && runs.length === 0) counts.lostUnseen++;
       if (result.state === 'REVOKED' && accepted.task === 'purged') counts.purged++;
-      if (fate === 'revoked' && accepted.campaign?.cancel) counts.cancelled++;
+      if (fate === 'revoked' && isSuperseded(result)) counts.superseded++;
+      else if (fate === 'revoked' && accepted.campaign?.cancel) counts.cancelled++;
       if (fate !== 'unaccounted' || examples.length === 5) continue;
       examples.push(`request ${number} of ${accepted.task} is ${result.state}, and ${verdict}`);
     }
@@ -156,6 +185,9 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
     ...counts,
     ...fates,
     ...settleCampaigns(campaignFates, evidence),
+    ...settleLimits(evidence),
+    versions: versions.count,
+    staleStarts: versions.findStaleStarts(),
     examples,
     duplicated,
     purgeMiscount: countPurgeError(counts.purged, evidence),
@@ -163,11 +195,12 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
     ...findOverlaps(evidence),
     ticks: journal.tick.length,
     duplicateTicks: repeatsIn(journal.tick.map(({ schedule, scheduledAt }) => `${schedule} ${scheduledAt}`)),
+    idleSchedules: SCHEDULES.filter((name) => !journal.tick.some(({ schedule }) => schedule === name)),
   };
 }
 
 /** Gives a request's fate, or else what is wrong. */
-function judge({ number, accepted, result, letter, runs }: Case, evidence: Evidence): string {
+function judge({ number, accepted, result, letter, runs, mayBeReplaced }: Case, evidence: Evidence): string {
   if (letter) {
     const isCancelled = evidence.campaigns.get(letter.campaign ?? '')?.state === 'cancelled';
     if (isCancelled && result.state === 'FAILURE' && letter.error.name === PLANNED_ERROR) return 'rejected';
@@ -180,7 +213,9 @@ function judge({ number, accepted, result, letter, runs }: Case, evidence: Evide
       if (finishes.length === 0) return 'no handler finished it';
       return result.value === number ? 'succeeded' : `its value is ${result.value}`;
     case 'REVOKED': {
-      if (!mayBeRevoked(number, accepted, evidence)) return 'nobody revoked it';
+      if (isSuperseded(result)) {
+        if (!mayBeReplaced) return 'no later version replaced it';
+      } else if (!mayBeRevoked(number, accepted, evidence)) return 'nobody revoked it';
       // Its take, which is what Redis would remember, came at most a lease before the handler was called.
       const isForgotten = ({ atMs }: Run): boolean => mayBeUndone({ fromMs: atMs - LEASE_MS, toMs: atMs }, evidence);
       return evidence.acksLate || finishes.every(isForgotten) ? 'revoked' : 'a handler finished it';
@@ -217,6 +252,10 @@ function judgeSteering({ number, accepted, result, runs }: Case, evidence: Evide
 function mayBeRevoked(number: number, { task, sent, campaign }: Accepted, { operator }: Evidence): boolean {
   if (campaign?.cancel) return true;
   return task === 'purged' ? operator.purges.some(({ toMs }) => toMs > sent.fromMs) : operator.revokes.has(number);
+}
+
+function isSuperseded(result: Result): boolean {
+  return result.state === 'REVOKED' && result.error?.name === 'SupersededError';
 }
 
 function surePurges(evidence: Evidence): Operator['purges'] {

@@ -18,9 +18,12 @@ const PASSED = { broken: [], exitCode: 0, accepted: 10_000, unaccounted: 0 };
 test('a short chaos run has no duplicates and accounts for every request', { timeout: 300_000 }, async () => {
   const report = await chaos('--seed=1');
   expect(report).toMatchObject({ ...PASSED, duplicates: 0, vanished: 0 });
-  expect(Math.min(report.revoked - report.purged - report.cancelled, report.purged, report.replayed)).toBeGreaterThan(
-    0,
-  );
+  const revokedById = report.revoked - report.purged - report.cancelled - report.superseded;
+  expect(Math.min(revokedById, report.purged, report.superseded, report.replayed)).toBeGreaterThan(0);
+  expect(
+    Math.min(report.sharedUse.nearlyFull + report.ordinaryUse.nearlyFull, report.keyUse.nearlyFull),
+  ).toBeGreaterThan(0);
+  expect(Math.min(report.rateChanges, report.throttles, report.droppedTicks)).toBeGreaterThan(0);
   expect(Math.min(report.cancelled, report.pausedCampaigns)).toBeGreaterThan(0);
   expect(report.callbacks).toBe(report.campaigns + report.laterRounds);
 });

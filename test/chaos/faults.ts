@@ -1,8 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Command, Match, RedisProxy } from '../support/proxy.js';
 import type { Machine } from './fleet.js';
-import { nowMs } from './journal.js';
+import { nowMs, type Span } from './journal.js';
 import type { Random } from './random.js';
+import { SHARED } from './rates.js';
 import type { ChaosRedis } from './redis.js';
 import { VERSIONS } from './workload.js';
 
@@ -21,6 +22,8 @@ export interface Targets {
   /** The producer's way to Redis, and the operator's. */
   readonly producer: RedisProxy;
   readonly operator: RedisProxy;
+  /** Faults add to it: when each of the operator's commands that was delivered late was held back. */
+  readonly lateSteering: Span[];
 }
 
 /** One fault. `strike` resolves once it is over, with false if it never happened. */
@@ -31,18 +34,21 @@ export interface Fault {
   strike(): Promise<boolean>;
 }
 
-const WORKER_SCRIPTS = ['take', 'take', 'take', 'settle', 'settle', 'tick', 'heartbeat', 'outbox-page', 'call-back'];
+const WORKER_SCRIPTS = [
+  ...['take', 'take', 'take', 'settle', 'settle', 'tick', 'heartbeat', 'outbox-page', 'call-back'],
+  ...['limit-reserve', 'pace', 'schedules-advance'],
+];
 const PRODUCER_SCRIPTS = ['enqueue', 'enqueue', 'campaign-add', 'campaign-steer'];
 
 const isOnTask =
   (task: string) =>
   ({ args }: Command): boolean =>
     args.some((arg) => arg.includes(`{${task}`));
-// Purges and replays are rare among the operator's calls, so some traps wait for their tasks.
-const STEERING_CALLS = [isOnTask(''), isOnTask('purged'), isOnTask('flaky')];
+// Purges, replays and changes of rates are rare among the operator's calls, so some traps wait for those.
+const STEERING_CALLS = [isOnTask(''), isOnTask('purged'), isOnTask('flaky'), isOnTask(SHARED.name)];
 
 /** Draws the next fault. A Redis with snapshots only meets none that ends a worker, or keeps one away at a restart. */
-export function drawFault({ redis, machines, producer, operator }: Targets, random: Random): Fault {
+export function drawFault({ redis, machines, producer, operator, lateSteering }: Targets, random: Random): Fault {
   const machine = random.pick(machines);
   const onWorker = [machine.proxy, random.pick(WORKER_SCRIPTS)] as const;
   const [proxy, script] = random.pick<readonly [RedisProxy, Match]>([
@@ -100,8 +106,8 @@ export function drawFault({ redis, machines, producer, operator }: Targets, rand
     absence(
       'worker frozen',
       machine.proxy,
-      () => machine.signal('SIGSTOP'),
-      () => machine.signal('SIGCONT'),
+      () => machine.freeze(),
+      () => machine.thaw(),
     ),
     fault('connections cut', [proxy], async () => proxy.cut()),
     absence(
@@ -124,9 +130,12 @@ export function drawFault({ redis, machines, producer, operator }: Targets, rand
     fault('command delivered late', [proxy], async () => {
       const held = await sprung(proxy.holdBack(script));
       if (!held) return false;
+      const fromMs = nowMs();
       proxy.cut();
       await sleep(lastsMs);
-      return held.deliver();
+      await held.deliver();
+      if (proxy === operator) lateSteering.push({ fromMs, toMs: nowMs() });
+      return true;
     }),
   ];
 

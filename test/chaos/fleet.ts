@@ -23,9 +23,12 @@ export class Machine {
   readonly endedAtMs = new Map<number, number>();
   /** When a process was frozen or cut off. */
   readonly absences: (Span & { pid: number })[] = [];
+  /** When a process was frozen: from just before it was stopped until just before it was continued. */
+  readonly freezes: (Span & { pid: number })[] = [];
   /** The signal or exit code of each process that ended by itself. */
   readonly crashes: string[] = [];
   #child: ChildProcess | undefined;
+  #frozenAtMs = 0;
   #exited: Promise<unknown> = Promise.resolve();
 
   constructor(
@@ -51,6 +54,16 @@ export class Machine {
 
   signal(signal: NodeJS.Signals): void {
     this.#child?.kill(signal);
+  }
+
+  freeze(): void {
+    this.#frozenAtMs = nowMs();
+    this.signal('SIGSTOP');
+  }
+
+  thaw(): void {
+    this.freezes.push({ pid: this.#child?.pid ?? 0, fromMs: this.#frozenAtMs, toMs: nowMs() });
+    this.signal('SIGCONT');
   }
 
   async stop(signal: 'SIGKILL' | 'SIGTERM'): Promise<void> {

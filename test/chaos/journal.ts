@@ -15,17 +15,26 @@ export function meets(a: Span, b: Span): boolean {
   return a.fromMs <= b.toMs && b.fromMs <= a.toMs;
 }
 
+/** Whether Redis may have lost a write that was made in this span, and come back without it by `atMs`. */
+export function mayBeUndoneBy(atMs: number, span: Span, rollbacks: readonly Span[]): boolean {
+  return rollbacks.some((rollback) => rollback.toMs < atMs && meets(span, rollback));
+}
+
 /** What a worker process notes, outside Redis. Requests go by their numbers. */
 interface Entries {
   /** A handler, called at `atMs`, was given these requests. The last attempt of a request is the one that succeeds. */
   ran: { atMs: number; requests: [number: number, attempt: number | 'last'][] };
   /** A handler was given these requests of a campaign. That of a plain task is not told the id of its batch. */
   held: { atMs: number; campaign: string; batch: string | undefined; requests: [number: number, id: string][] };
+  /** The handler of a task with a limit or with collapse keys was called. */
+  started: { atMs: number; task: string; batch: string; key: string | undefined; numbers: number[] };
+  /** A call of `throttle()` that resolved, for a task or one key. The rest cannot end before `untilMs`. */
+  throttled: Span & { task: string; key: string | undefined; untilMs: number };
   /** The worker stored `WorkerLostError` for a request. */
   declaredLost: { id: string };
   /** A checkpoint confirmed that these have succeeded. */
   checkpointed: Span & { numbers: number[] };
-  /** A batch of an exclusive task began. `lock` names the task and the key, and `batch` is a count of this process. */
+  /** A batch that must run alone began. `lock` names the task and the key, and `batch` is a count of this process. */
   locked: { atMs: number; batch: number; lock: string };
   unlocked: { atMs: number; batch: number };
   /** A schedule's tick ran. */
@@ -54,6 +63,8 @@ export function readJournal(folder: string): Journal {
   const journal: Journal = {
     ran: [],
     held: [],
+    started: [],
+    throttled: [],
     declaredLost: [],
     checkpointed: [],
     locked: [],

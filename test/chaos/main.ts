@@ -1,5 +1,6 @@
 // `npm run chaos`. It exits with 1 if a promise was broken.
 import { Command, InvalidArgumentError } from 'commander';
+import type { Use } from './limit-accounts.js';
 import { type Plan, type Report, runChaos } from './run.js';
 
 function wholeNumber(text: string): number {
@@ -22,6 +23,14 @@ const { json, ...plan } = new Command('npm run chaos --')
 
 const someOf = (lines: string[]): string => lines.slice(0, 5).join('; ');
 
+function rowsOfUse(label: string, { windows, nearlyFull, busiestPercent }: Use): [string, number][] {
+  return [
+    [label, windows],
+    ['  at least 90% full', nearlyFull],
+    ['  the busiest, in % of its count', busiestPercent],
+  ];
+}
+
 /** The promises that a run broke. */
 function breaches(report: Report): string[] {
   const checks: [isBroken: boolean, what: string][] = [
@@ -37,7 +46,10 @@ function breaches(report: Report): string[] {
     [report.miscounted.length > 0, `campaigns are miscounted: ${someOf(report.miscounted)}`],
     [report.wrongCallbacks.length > 0, `callbacks are wrong: ${someOf(report.wrongCallbacks)}`],
     [report.forbiddenBatches.length > 0, `stopped campaigns were taken: ${someOf(report.forbiddenBatches)}`],
-    [report.ticks === 0, 'the schedule never ran'],
+    [report.exceededWindows.length > 0, `limits were exceeded: ${someOf(report.exceededWindows)}`],
+    [report.restlessBatches.length > 0, `batches were taken during a rest: ${someOf(report.restlessBatches)}`],
+    [report.staleStarts.length > 0, `replaced versions started: ${someOf(report.staleStarts)}`],
+    [report.idleSchedules.length > 0, `schedules never ran: ${someOf(report.idleSchedules)}`],
     [report.duplicateTicks > 0, 'ticks ran twice'],
     [report.skippedTicks > 0, 'ticks were skipped with no fault'],
     [plan.snapshots && report.lostWritesLines === 0, 'no worker logged that Redis lost writes'],
@@ -72,6 +84,7 @@ if (json) {
     ['  revoked', report.revoked],
     ['    by a purge', report.purged],
     ['    in a cancelled campaign', report.cancelled],
+    ['    replaced by a later version', report.superseded],
     ['  failed, and then cancelled', report.rejected],
     ['  dead letters that may have run', report.lost],
     ['    that never ran', report.lostUnseen],
@@ -91,12 +104,23 @@ if (json) {
     ['  batches past a pause or a cancel', report.forbiddenBatches.length],
     ['callbacks', report.callbacks],
     ['  missing, repeated or wrong', report.wrongCallbacks.length],
+    ...rowsOfUse('windows of the shared limit', report.sharedUse),
+    ...rowsOfUse('the same, less its reserve', report.ordinaryUse),
+    ...rowsOfUse('windows of keys', report.keyUse),
+    ['windows exceeded', report.exceededWindows.length],
+    ['starts across a freeze (allowed)', report.frozenStarts],
+    ['changes of rates', report.rateChanges],
+    ['throttles', report.throttles],
+    ['  batches taken during a rest', report.restlessBatches.length],
+    ['requests with a collapse key', report.versions],
+    ['  started after being replaced', report.staleStarts.length],
     ['calls resent after SendError', report.sendErrors],
     ['steering calls', report.steeringCalls],
     ['  with an unknown effect', report.unansweredCalls],
     ['schedule ticks', report.ticks],
     ['  duplicates', report.duplicateTicks],
     ['  skipped with no fault', report.skippedTicks],
+    ["  dropped by overlap: 'skip'", report.droppedTicks],
     ['log lines on lost writes', report.lostWritesLines],
     ['audits', report.audits],
     ['  discrepancies', report.discrepancies.length],

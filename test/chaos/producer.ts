@@ -3,7 +3,7 @@ import { type App, type Call, type GroupResult, type Result, SendError, type Tas
 import { ChaosCampaign } from './campaign.js';
 import { nowMs, type Span } from './journal.js';
 import type { Random } from './random.js';
-import { type Args, countdownOf, SHARES } from './workload.js';
+import { type Args, COLLAPSING, collapseKeyOf, countdownOf, defaultPriorityOf, SHARES } from './workload.js';
 
 /** Requests of one task that Redis accepted, with consecutive numbers. */
 export interface Accepted {
@@ -24,11 +24,15 @@ const TASK_DRAWS = Object.entries(SHARES).flatMap(([name, share]) => Array<strin
 const ID_DRAWS = ['made', 'made', 'made', 'made', 'own', 'own, sent twice'] as const;
 const PRIORITY_DRAWS = [undefined, undefined, 'high', 'low'] as const;
 const LONGEST_WAIT_MS = 1_500;
+// Versions come a few at a time, so that they find earlier ones waiting, running and about to be retried.
+const [MOST_VERSIONS_AT_ONCE, VERSION_GAP_MS] = [9, 60];
 
 /** Sends numbered requests as a careful caller would: after a `SendError` it resends, and never calls again. */
 export class Producer {
   readonly accepted: Accepted[] = [];
   readonly campaigns: ChaosCampaign[] = [];
+  /** The numbers of the requests whose priority is `high`. */
+  readonly high = new Set<number>();
   /** How many requests it has been asked to send. */
   count = 0;
   /** How many calls ended in a `SendError`. */
@@ -59,7 +63,9 @@ export class Producer {
 
   async #sendDrawn(numbers: number[]): Promise<void> {
     const task = this.app.taskNamed(this.random.pick(TASK_DRAWS)) as TaskClient<Args>;
-    const idKind = this.random.pick(ID_DRAWS);
+    const collapses = COLLAPSING.includes(task.name);
+    const drawnIdKind = this.random.pick(ID_DRAWS);
+    const own = this.random.branch();
     const waitMs = this.random.pick([0, 0, this.random.between(0, LONGEST_WAIT_MS)]);
     const repeatAfterMs = this.random.between(0, LONGEST_WAIT_MS);
     const priority = this.random.pick(PRIORITY_DRAWS);
@@ -68,14 +74,20 @@ export class Producer {
     const campaign = isCampaign
       ? new ChaosCampaign(this.app, task.name, `campaign-${numbers[0]}`, priority, this.random)
       : undefined;
+    // A replaced request that no handler saw can be told from the rest of its campaign only by an own id.
+    const idKind = campaign && collapses && drawnIdKind === 'made' ? 'own' : drawnIdKind;
     // Some calls have a priority of their own, so that a campaign has several lanes in one buffer.
     const ownPriority = this.random.pick(PRIORITY_DRAWS);
     const toCall = (number: number): Call<Args> => ({
       args: [number],
       countdown: countdownOf(task.name, number),
+      collapseKey: collapseKeyOf(task.name, number),
       id: idKind === 'made' ? undefined : `own-${number}`,
       priority: campaign ? (number % 16 < 4 ? ownPriority : undefined) : priority,
     });
+    for (const number of numbers) {
+      if ((toCall(number).priority ?? priority ?? defaultPriorityOf(task.name)) === 'high') this.high.add(number);
+    }
     const keep = async (accepted: Accepted, sendAgain: () => Promise<{ accepted: number }>): Promise<void> => {
       this.accepted.push(accepted);
       if (idKind !== 'own, sent twice') return;
@@ -88,12 +100,16 @@ export class Producer {
       await keep(await this.#fill(campaign, numbers, toCall), () => campaign.addAgain(numbers, toCall));
       return campaign.close();
     }
+    const keeping: Promise<void>[] = [];
     for (let rest = numbers; rest.length > 0; ) {
-      const accepted = await this.#sendFirst(task, rest, toCall);
+      const some = collapses ? rest.slice(0, own.between(1, MOST_VERSIONS_AT_ONCE)) : rest;
+      const accepted = await this.#sendFirst(task, some, toCall);
       const sent = rest.slice(0, accepted.ids.length);
-      await keep(accepted, () => task.delayMany(sent, toCall));
+      keeping.push(keep(accepted, () => task.delayMany(sent, toCall)));
       rest = rest.slice(sent.length);
+      if (collapses) await sleep(own.between(0, 2 * VERSION_GAP_MS));
     }
+    await Promise.all(keeping);
   }
 
   async #fill(campaign: ChaosCampaign, numbers: number[], toCall: (number: number) => Call<Args>): Promise<Accepted> {

@@ -12,6 +12,7 @@ import { meets, nowMs, readJournal, type Span } from './journal.js';
 import { Operator } from './operator.js';
 import { Producer } from './producer.js';
 import { Random } from './random.js';
+import { KEY_LIMITED, KEYS, type Speeds } from './rates.js';
 import { ChaosRedis } from './redis.js';
 import { TakeTimes } from './takes.js';
 import { PLANNED_ERROR, SHARES, VERSIONS } from './workload.js';
@@ -36,6 +37,8 @@ export interface Report extends Accounts {
   unansweredCalls: number;
   /** Ticks of the cron that did not run, in a few seconds without faults. */
   skippedTicks: number;
+  /** Ticks that `overlap: 'skip'` dropped. */
+  droppedTicks: number;
   /** How many log lines said that Redis lost writes. */
   lostWritesLines: number;
   audits: number;
@@ -52,6 +55,8 @@ const STEP_MS = 200;
 // Requests that have not moved for this long never will.
 const STUCK_MS = 30_000;
 const CALM_TICKS = 4;
+// About how long the run takes for each fault.
+const FAULT_SECONDS = { durable: 0.8, snapshots: 2 };
 
 /** Runs the workload through the faults, on a Redis of its own, and accounts for every request. */
 export async function runChaos(plan: Plan): Promise<Report> {
@@ -59,10 +64,17 @@ export async function runChaos(plan: Plan): Promise<Report> {
   const { dir, port, url } = redis.server;
   const folders = { journal: join(dir, 'journal'), failures: join(dir, 'failures') };
   for (const folder of Object.values(folders)) mkdirSync(folder);
-  const orders = { ...folders, acksLate: plan.acksLate, leaseMs: LEASE_MS };
+  const speeds = speedsFor(plan);
+  const orders = { ...folders, speeds, acksLate: plan.acksLate, leaseMs: LEASE_MS };
   const takes = new TakeTimes();
   const machines = await Promise.all(VERSIONS.map(async () => new Machine(await takes.startProxy(port), orders)));
-  const targets = { redis, machines, producer: await startProxy(port), operator: await startProxy(port) };
+  const targets = {
+    redis,
+    machines,
+    producer: await startProxy(port),
+    operator: await startProxy(port),
+    lateSteering: [],
+  };
   const proxies = [targets.producer, targets.operator, ...machines.map(({ proxy }) => proxy)];
   const logger = { warn() {}, error() {} };
   // Short enough that some outages outlast them.
@@ -75,7 +87,7 @@ export async function runChaos(plan: Plan): Promise<Report> {
     if (plan.snapshots) await redis.save();
     const random = new Random(String(plan.seed));
     const producer = new Producer(sender, observer, random.branch());
-    const operator = new Operator(steerer, observer, producer.accepted);
+    const operator = new Operator(steerer, observer, producer.accepted, speeds);
     const calm = new AbortController();
     const background = [operator.steer(random.branch(), calm.signal), redis.keepAuditing(calm.signal)];
     const faults = await strikeAll(plan, targets, producer, random);
@@ -85,6 +97,7 @@ export async function runChaos(plan: Plan): Promise<Report> {
     calm.abort();
     await Promise.all(background);
     await operator.resumeAll();
+    await operator.raiseRates();
     const mayBeUndone = (span: Span): boolean => redis.rollbacks.some((rollback) => meets(span, rollback));
     for (const campaign of producer.campaigns) await campaign.release(observer, mayBeUndone);
 
@@ -105,8 +118,12 @@ export async function runChaos(plan: Plan): Promise<Report> {
       ...(await settleAccounts({
         ...suffered,
         ...ofCampaigns,
+        freezes: machines.flatMap(({ freezes }) => freezes),
+        lateSteering: targets.lateSteering,
+        speeds,
         acksLate,
         accepted: producer.accepted,
+        high: producer.high,
         operator,
         letters,
         journal,
@@ -116,6 +133,7 @@ export async function runChaos(plan: Plan): Promise<Report> {
       steeringCalls: operator.calls,
       unansweredCalls: operator.unansweredCalls,
       skippedTicks,
+      droppedTicks: (await observer.schedules()).reduce((sum, { skipped }) => sum + skipped, 0),
       lostWritesLines: journal.lostWrites.length,
       audits: redis.audits,
       discrepancies: [...redis.discrepancies],
@@ -128,6 +146,14 @@ export async function runChaos(plan: Plan): Promise<Report> {
     await Promise.all([sender.close(), steerer.close(), observer.close()]);
     await Promise.all([...proxies.map((proxy) => proxy.stop()), redis.stop()]);
   }
+}
+
+/** Rates somewhat below those at which the limited tasks are sent requests, so that they mostly have a backlog. */
+function speedsFor({ requests, faults, snapshots }: Plan): Speeds {
+  const seconds = Math.max(faults, 1) * FAULT_SECONDS[snapshots ? 'snapshots' : 'durable'];
+  const allShares = Object.values(SHARES).reduce((sum, share) => sum + share);
+  const speedOf = (share: number): number => Math.max(Math.ceil((0.7 * requests * share) / allShares / seconds), 4);
+  return { shared: speedOf(SHARES.mail + SHARES.reset), perKey: speedOf(SHARES[KEY_LIMITED] / KEYS.length) };
 }
 
 /** Spreads the requests over the faults. Faults on different targets overlap. */

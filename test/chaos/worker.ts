@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { App } from 'sheaf';
 import type { WorkerOrders } from './fleet.js';
 import { openJournal } from './journal.js';
-import { defineWorkload } from './workload.js';
+import { defineWorkload, saveSchedules } from './workload.js';
 
 const { broker, journal, leaseMs, ...deploy }: WorkerOrders = JSON.parse(process.argv[2] ?? '');
 const note = openJournal(journal);
@@ -22,4 +22,5 @@ process.on('SIGTERM', () => app.close().then(() => process.exit()));
 
 // A fault may keep Redis away just now.
 while (await worker.start().catch(() => sleep(100, true)));
+while (await saveSchedules(app, deploy).catch(() => sleep(100, true)));
 process.send?.('started');
