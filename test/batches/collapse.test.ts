@@ -2,7 +2,7 @@ import { App, NoOutcomeError, RevokedError, SupersededError } from 'sheaf';
 import { describe, expect, test } from 'vitest';
 import { BUFFERS, decline, HELD, HOUR_MS, MINUTE_MS, shiftClock, sorted, startTask } from '../engine/support.js';
 import { gate, keysOf, makeApp, range, sendAll, useRedis } from '../support/harness.js';
-import { caller, keyNamed } from '../worker-faults/stage.js';
+import { caller, keyNamed, makeProxy, outcomes, startWitness } from '../worker-faults/stage.js';
 
 const redis = useRedis();
 
@@ -211,4 +211,25 @@ test('with requireOutcome, a request that the handler leaves open fails', async 
     { state: 'SUCCESS' },
     { state: 'FAILURE', error: expect.any(NoOutcomeError) },
   ]);
+});
+
+test('a worker that comes back corrects the loss of requests that were replaced meanwhile, and retries none', async () => {
+  const [proxy, back, task] = [await makeProxy(redis), gate(), caller(redis)];
+  const send = (values) => task.delayMany(values, (value) => ({ args: [value], collapseKey: value % 2 }));
+  const away = await startWitness(proxy, { flushEvery: 2 }, async ([first, second]) => {
+    await back.opened;
+    first.resolve('done');
+    second.retry({ countdown: 0 });
+  });
+  const old = await send([0, 1]);
+  await expect.poll(away.values).toEqual([0, 1]);
+  proxy.refuse();
+  const other = await startWitness(redis, { flushEvery: 2 });
+  await expect.poll(() => task.stats()).toMatchObject({ dead: 2 });
+  await (await send([2, 3])).get();
+  proxy.restore();
+  back.open();
+  await expect.poll(() => outcomes(old)).toEqual(['done', 'SupersededError']);
+  expect(await task.stats()).toMatchObject({ dead: 0, waiting: 0, delayed: 0, running: 0 });
+  expect([away.values(), other.values()]).toEqual([range(2), range(2, 2)]);
 });

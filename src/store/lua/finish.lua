@@ -148,7 +148,7 @@ end
 function M.undo(letter)
   letters.remove(letter)
   results.delete(letter.id)
-  if letter.collapseKey then collapse.set(letter.collapseKey, letter.id) end
+  if letter.collapseKey and not letter.isSuperseded then collapse.set(letter.collapseKey, letter.id) end
   local campaign = campaigns.ofLane(letter.tag)
   if not campaign then return end
   outcomes.remove(campaign, letter.id)

@@ -79,7 +79,9 @@ end
 
 -- The owner's outcome replaces a provisional failure that is still a dead letter.
 local function correctLoss(step, takeId)
-  local letter = letters.latest((line.header(step.line)))
+  local id, flags = line.header(step.line)
+  -- A later request with its collapse key supersedes the letter, but leaves the id and its result to this one.
+  local letter = collapse.keyIn(flags) and not ids.find(id) and letters.named(id) or letters.latest(id)
   if not (letter and letter.lostIn == takeId and letter.request.serial == step.serial) then return false end
   finish.undo(letter)
   return true
