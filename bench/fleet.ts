@@ -6,9 +6,6 @@ import { note, type Row, type Settings, sheafRow } from './row.js';
 // Many tasks or many workers in this process: what they cost at rest, and how well they share work.
 
 const WATCH_MS = 30_000;
-const RATE_LIMITED = 'a backlog under a rate limit';
-const LIMIT = 100;
-const WINDOWS = 8;
 
 /** What a worker costs while its 200 tasks have nothing to do. */
 export async function measureIdleTasks(rig: Rig, { only }: Settings): Promise<Row[]> {
@@ -55,35 +52,4 @@ export async function measureIdleWorkers(rig: Rig, { only }: Settings): Promise<
   });
   await Promise.all(apps.map((app) => app.close()));
   return [sheafRow(name, 'count', (whileBusy - whileIdle - batches * batchSize) / batches)];
-}
-
-/** How much of a limit of 100 a second four workers use, and the most that they start in any one second. */
-export async function measureRateLimit(rig: Rig, { only }: Settings): Promise<Row[]> {
-  if (!only.test(RATE_LIMITED)) return [];
-  note('running under a rate limit');
-  await rig.redis.flushdb();
-  const sizes = [1, 30, 60];
-  const startsMs = new Map(sizes.map((size) => [size, [] as number[]]));
-  const apps = Array.from({ length: 4 }, () => new App({ broker: rig.url }));
-  for (const app of apps) {
-    for (const flushEvery of sizes) {
-      app.batches(String(flushEvery), { flushEvery, rateLimit: { requests: `${LIMIT}/s` } }, (requests) => {
-        startsMs.get(flushEvery)?.push(...Array(requests.length).fill(performance.now()));
-      });
-    }
-  }
-  await Promise.all(apps.map((app) => app.worker().start()));
-  for (const size of sizes)
-    await apps[0]?.taskNamed(String(size)).delayMany(Array(2 * LIMIT * WINDOWS), () => ({ args: [] }));
-  while ([...startsMs.values()].some((times) => times.length <= LIMIT * WINDOWS)) await sleep(100);
-  await Promise.all(apps.map((app) => app.close()));
-
-  return [...startsMs].flatMap(([size, times]) => {
-    const seconds = (Number(times[LIMIT * WINDOWS]) - Number(times[0])) / 1000;
-    const busiest = Math.max(...times.map((from) => times.filter((at) => at >= from && at < from + 1000).length));
-    return [
-      sheafRow(`${RATE_LIMITED}, batches of ${size}`, '% of the limit', (100 * WINDOWS) / seconds),
-      sheafRow('its busiest second', '% of the limit', (100 * busiest) / LIMIT),
-    ];
-  });
 }

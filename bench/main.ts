@@ -6,10 +6,11 @@ import { BuildError, buildCommit, currentBuild } from './builds.js';
 import { measureCampaigns } from './campaigns.js';
 import { drawChart } from './chart.js';
 import { type CostRow, measureCosts } from './costs.js';
-import { measureIdleTasks, measureIdleWorkers, measureRateLimit } from './fleet.js';
+import { measureIdleTasks, measureIdleWorkers } from './fleet.js';
 import { measureBacklogs, measureLongestScripts, measureStatus } from './growth.js';
 import { keyCostExperiments } from './key-cost.js';
 import { latencyExperiments } from './latency.js';
+import { measureLimits } from './limits.js';
 import { compareBuilds, formatCosts, formatRows } from './report.js';
 import { Rig } from './rig.js';
 import { measureInRounds } from './rounds.js';
@@ -23,6 +24,7 @@ interface Flags extends Settings {
   rivals?: boolean;
   growth?: boolean;
   campaigns?: boolean;
+  limits?: boolean;
   upgrade?: string;
   soak?: number;
   chart?: string;
@@ -54,6 +56,13 @@ const command = new Command('npm run bench --')
   .option('--rivals', 'with --against, measure BullMQ and the loop too')
   .option('--growth', 'measure huge backlogs, long scripts, idle cost and the cost table (--only cost) instead')
   .addOption(new Option('--campaigns', 'measure campaigns and priorities instead').conflicts(['against', 'growth']))
+  .addOption(
+    new Option('--limits', 'measure limits, collapse keys and saved schedules instead').conflicts([
+      'against',
+      'growth',
+      'campaigns',
+    ]),
+  )
   .addOption(
     new Option(
       '--upgrade <git ref>',
@@ -99,11 +108,12 @@ try {
     rows.push(...(await measureUpgrade(rig, other, flags)));
   } else if (flags.campaigns) {
     rows.push(...(await measureCampaigns(rig, flags)));
+  } else if (flags.limits) {
+    rows.push(...(await measureLimits(rig, flags)));
   } else if (flags.growth) {
     for (const measure of [
       measureIdleTasks,
       measureIdleWorkers,
-      measureRateLimit,
       measureBacklogs,
       measureStatus,
       measureLongestScripts,
