@@ -84,6 +84,7 @@ async function measureRestingKeys(rig: Rig, { payloadBytes, only }: Settings): P
       await stage.send(keys);
       await stage.task.setKeyLimit('-1', { batches: '1000000/h' });
       await stage.startWorker({ concurrency: 1 });
+      await rig.untilQuiet(200);
       await stage.send(100 * (TRIES + 2), undefined, () => -1);
       await stage.untilHeld(1);
       await rig.untilQuiet(100);
@@ -133,9 +134,10 @@ async function measureSavedSchedules(rig: Rig, { only }: Settings): Promise<Row[
     await rig.redis.flushdb();
     const app = new App({ broker: rig.url });
     const task = app.task(TASK, {}, () => {});
-    for (let n = 0; n < schedules; n++) await app.saveSchedule(String(n), { task, cron: '0 0 29 2 *' });
+    for (let n = 0; n < schedules; n++) await app.saveSchedule(String(n), { task, every: 366 * 86_400 });
     await app.worker().start();
-    await sleep(WATCH_MS / 2);
+    // A worker looks at each schedule once after it is saved.
+    await rig.untilQuiet(300);
     await rig.redis.config('RESETSTAT');
     const before = process.cpuUsage();
     await sleep(WATCH_MS);

@@ -117,6 +117,7 @@ export const META = {
     head: 'every lower serial has left the stream',
     headBytes: 'how much of the first entry has left',
   },
+  ids: { newBlock: 'the newest block of ids, which is here instead of in blocks', newBlockText: 'its value' },
   parked: { largestParked: 'no parked request is larger', retried: 'members of retry-ages' },
   lanes: {
     others: "ready requests in the other lanes of the task's own buffer",

@@ -50,7 +50,7 @@ test.each([
   ['a lost stream', 'lane', 'meta.streamed'],
 ])('the audit finds %s', async (_, name, fault) => {
   const key = baseOf('task') + name;
-  await sendAll(caller(redis), range(3));
+  await sendAll(caller(redis), range(300));
   await sendAll(caller(redis), range(3), { countdown: 60 });
   await redis.client.rename(key, 'aside');
   const faults = await auditTask(redis.client, baseOf('task'));

@@ -360,7 +360,9 @@ class Audit {
 
   ids(requests) {
     const indexed = new Map(this.map(KEYS.places));
-    for (const [name, text] of this.map(KEYS.blocks)) {
+    const blocks = [...this.map(KEYS.blocks)];
+    if (this.meta.get('newBlock')?.length > 1) blocks.push([this.meta.get('newBlock'), this.meta.get('newBlockText')]);
+    for (const [name, text] of blocks) {
       const [count, base, log] = text.split(' ');
       const serials = new Map();
       for (const [, sign, ...parts] of log.matchAll(/([+-])(..)(..)([0-9a-f]*):?([\d/]*)/g)) {

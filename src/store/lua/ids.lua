@@ -9,7 +9,8 @@
 --
 --     <how many> <a serial> then any number of  +<slot><count><serial, less that one>  and  -<slot><count>, in hex
 --
--- A run that is not in the main lane ends in a colon and the tag of its lane.
+-- A run that is not in the main lane ends in a colon and the tag of its lane. The newest block is kept in `meta`
+-- instead, which saves a caller that sends one request at a time two commands for each.
 --
 -- An own id stays taken for a while after its request has ended. That is its claim.
 local bulk = require('bulk')
@@ -36,15 +37,21 @@ end
 
 -- Gives how many ids a block holds, the serial that its log counts from, and the log.
 local function readBlock(name)
-  local text = call('HGET', keys.blocks, name)
+  local text = name == meta.newBlock and meta.newBlockText or call('HGET', keys.blocks, name)
   if not text then return 0, 0, '' end
   local count, base, logAt = text:match('^(%d+) (%d+) ()')
   return tonumber(count), tonumber(base), text:sub(logAt)
 end
 
 local function writeBlock(name, count, base, log)
-  if count <= 0 then return call('HDEL', keys.blocks, name) end
-  call('HSET', keys.blocks, name, string.format('%d %d ', count, base) .. log)
+  local text = count > 0 and string.format('%d %d ', count, base) .. log
+  if name == meta.newBlock then
+    meta.newBlock, meta.newBlockText = text and name or 0, text or 0
+  elseif text then
+    call('HSET', keys.blocks, name, text)
+  else
+    call('HDEL', keys.blocks, name)
+  end
 end
 
 local function saveBlock(name)
@@ -95,7 +102,10 @@ function M.addRun(id, count, serial, tag)
   if follows and tonumber(slot, 16) == tonumber(log:sub(2, 3), 16) + held then
     return writeBlock(name, held + count, base, string.format('%s%02x0%s', log:sub(1, 3), held + count, tail))
   end
-  base = held > 0 and base or serial
+  if held == 0 then
+    if meta.newBlock ~= 0 then call('HSET', keys.blocks, meta.newBlock, meta.newBlockText) end
+    meta.newBlock, base = name, serial
+  end
   writeBlock(name, held + count, base, log .. string.format('+%s%02x%x%s', slot, count, serial - base, tail))
 end
 
