@@ -54,8 +54,9 @@ export function featuresOf(seed: number): Features {
   return {
     priorities: kind.includes('p'),
     campaigns: kind.includes('c'),
-    collapsing: chance(random, 35),
-    schedules: chance(random, 25),
+    // By the seed's number, so that the few seeds of a quick run have their full share.
+    collapsing: seed % 3 === 0,
+    schedules: seed % 7 < 2,
     throttles,
     limit,
     keyedPercent: limit?.kind === 'key' ? 100 : random.pick([0, 0, 50, 100, 100]),

@@ -7,7 +7,7 @@ import type { ScheduleOptions } from './terms.js';
 const NAMES = ['digest', 'report'];
 
 export const SCHEDULE_KINDS: Kind[] = [
-  [15, (scene) => (scene.model.schedules.length === 0 ? drawSave(scene) : undefined)],
+  [40, (scene) => (scene.model.schedules.length === 0 ? drawSave(scene) : undefined)],
   [5, drawSave],
   [1, ({ random, subject }) => removal(subject, random.pick(NAMES))],
 ];
@@ -28,7 +28,7 @@ function drawSave({ random, features, model, subject, serial }: Scene): Step {
     serial,
     key: random.pick(KEYS),
     periodDays: random.pick([1, 1, 1, 2, 3]),
-    overlap: random.pick(['allow', 'skip']),
+    overlap: random.pick(['allow', 'skip', 'skip']),
     priority: drawPriority(random, features, 40),
   };
   const options = saved && chance(random, 40) ? saved : drawn;

@@ -38,12 +38,15 @@ const KINDS: Kind[] = [
   [12, ({ subject }) => (subject.clock.isFast ? setFast(subject, false) : undefined)],
 ];
 
+// A schedule that skips must also fire again, which needs its last request to end and another day to come.
+const TOWARDS_TICKS: Kind = [20, (scene) => drawHandling(scene) ?? drawClock(scene)];
+
 export function drawStep(scene: Scene): Step {
   const { campaigns, throttles, schedules } = scene.features;
   const kinds = KINDS.concat(
     campaigns ? CAMPAIGN_KINDS : [],
     throttles ? LIMIT_KINDS : [],
-    schedules ? SCHEDULE_KINDS : [],
+    schedules ? [...SCHEDULE_KINDS, TOWARDS_TICKS] : [],
   );
   const draws = kinds.flatMap(([weight, draw]) => Array<typeof draw>(weight).fill(draw));
   return scene.random.pick(draws)(scene) ?? drawStep(scene);
