@@ -45,6 +45,7 @@ export function steer(model: Model, name: string, options: CampaignOptions, acti
   if (action === 'pause') for (const request of pending) Object.assign(request, { wasPaused: true, passedBy: [] });
   if (action === 'cancel') {
     campaign.endsAs = 'cancelled';
+    model.cancelled.add(campaign.number);
     for (const request of pending) if (request.batch === undefined) model.drop(request);
   }
   return 'done';

@@ -43,6 +43,8 @@ export class Model {
   /** The campaigns that have not expired, oldest first. */
   campaigns: Campaign[] = [];
   campaignsMade = 0;
+  /** The numbers of the cancelled campaigns, whose letters are never replayed, even once they have expired. */
+  cancelled = new Set<number | undefined>();
   callbacks: Callback[] = [];
   schedules: Schedule[] = [];
   /** The day on which each request arrived or is to arrive, retries included. */
@@ -234,7 +236,7 @@ export class Model {
   replay(letters: Letter[], includeMayHaveRun: boolean): { retried: number; skipped: number } {
     const replayed = letters.filter(
       ({ request, superseded, mayHaveRun }) =>
-        !superseded && (includeMayHaveRun || !mayHaveRun) && this.campaignOf(request)?.endsAs !== 'cancelled',
+        !superseded && (includeMayHaveRun || !mayHaveRun) && !this.cancelled.has(request.campaignNumber),
     );
     this.remove(replayed);
     // The manual gives no order to the requests of one replay.
