@@ -11,6 +11,8 @@ const BY_FIVES = { flushEvery: 5, flushInterval: 3_600 };
 
 /** Kills Redis and starts it again, which takes it back to its last snapshot. */
 async function crash(redis) {
+  // A worker that missed the reply to a settlement would store it again, and its requests would not be lost.
+  await redis.client.ping();
   await redis.kill();
   await redis.start();
 }
