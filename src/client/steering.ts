@@ -36,7 +36,12 @@ export async function endThrottle(broker: Broker, store: TaskStore, buffer: stri
 /** Changes a shared limit, and has the tasks that wait for it ask again. */
 export async function changeLimit(broker: Broker, name: string, change: Values<typeof steerLimit.args>): Promise<void> {
   const { waiting } = await broker.limitStore(name).run(steerLimit, change, { replicated: true });
-  await Promise.all(tasksOf(waiting).map((task) => broker.store(task).run(scripts.steer, { action: 'ask' })));
+  await askAgain(broker, waiting);
+}
+
+/** Has tasks ask their shared limits again, though they were told to wait. */
+export async function askAgain(broker: Broker, askers: readonly string[]): Promise<void> {
+  await Promise.all(tasksOf(askers).map((task) => broker.store(task).run(scripts.steer, { action: 'ask' })));
 }
 
 /** The tasks behind the names in a shared limit's queue. */

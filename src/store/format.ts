@@ -153,7 +153,8 @@ export const META = {
     sharedRank: 'for a batch of this rank, or a less urgent one',
     sharedBy: 'the name of that limit',
     isSharedThrottled: 'it is resting, not full',
-    sharedAskedAt: 'when it said so',
+    sharedAskedAt: 'when it was asked',
+    sharedChangedAt: 'a refusal that was asked for by this time is out of date',
   },
   campaigns: {
     campaignCount: 'fields of campaigns',

@@ -43,7 +43,8 @@ export const reserve = script('limit-reserve', {
 export const giveBack = script('limit-give-back', {
   entry: 'shared.giveBack',
   args: { task: text, spent: json<Spent>(), kept: json<Share>(), backInMs: optional(number) },
-  reply: {},
+  /** The names in the queue that wait for room. */
+  reply: { waiting: list() },
 });
 
 export const steerLimit = script('limit-steer', {

@@ -196,13 +196,14 @@ export const savedSchedules = script('schedules-saved', {
   reply: { cursor: text, schedules: list() },
 });
 
-const WANTS = { count: number, urgent: number, rank: number, hasMore: flag };
+const WANTS = { count: number, urgent: number, rank: number, hasMore: flag, buffer: optional(text), atMs: number };
 
-/** What the next batch needs of a task's shared limits. */
+/** What the next batch needs of a task's shared limits; its buffer, if that is a key's; and when that was found. */
 export type Wants = Values<typeof WANTS>;
 
-/** What those limits allow. With a count of 0, it says which of them refused a batch of this rank, and for how long. */
-export interface Grant extends Omit<Wants, 'hasMore'> {
+/** What those limits allow. With a count of 0, it says which of them refused, and for how long. */
+export interface Grant extends Pick<Wants, 'count' | 'urgent'> {
+  asked: Wants;
   waitMs?: number;
   refusedBy?: string;
   isThrottled?: boolean;

@@ -7,6 +7,7 @@ import { HIGH } from '../batch/priority.js';
 import type { LimitDefinition } from '../batch/rates.js';
 import { FOREVER } from '../broker/deadlines.js';
 import { NoReplyError } from '../broker/faults.js';
+import { askAgain } from '../client/steering.js';
 import { slotLender } from '../client/wait.js';
 import type { Broker } from '../store/broker.js';
 import { RATE_MARGIN_MS } from '../store/format.js';
@@ -78,10 +79,10 @@ export class Limits {
       await this.#giveBack(shared, NOTHING, asker, waitMs);
       return {
         shared: new Map(),
-        grant: { count, urgent, rank: wants.rank, waitMs, isThrottled, refusedBy: definition.name },
+        grant: { count, urgent, asked: wants, waitMs, isThrottled, refusedBy: definition.name },
       };
     }
-    return { shared, grant: { count, urgent, rank: wants.rank } };
+    return { shared, grant: { count, urgent, asked: wants } };
   }
 
   /** Gives back what was spent on `taken` requests, apart from those that are `kept` to run. */
@@ -113,7 +114,7 @@ export class Limits {
     for (;;) {
       const askedAtMs = performance.now();
       // It goes ahead of every batch that is not taken yet, or a backlog would always get there first.
-      const { shared, grant } = await this.reserve({ ...share, rank: HIGH - 1, hasMore: false }, taken);
+      const { shared, grant } = await this.reserve({ ...share, rank: HIGH - 1, hasMore: false, atMs: 0 }, taken);
       let { waitMs } = grant;
       if (grant.count > 0) {
         const [args, replaced] = [{ rule: this.rule, buffer: bufferIf(key), count: share.count }, taken.ownAtMs];
@@ -161,7 +162,10 @@ export class Limits {
     const calls = Array.from(shared, async ([definition, spent]) => {
       if (spent.count === kept.count) return;
       shared.set(definition, { ...kept, atMs: spent.atMs });
-      await this.broker.limitStore(definition.name).run(giveBack, { task, spent, kept, backInMs }, { once: true });
+      const store = this.broker.limitStore(definition.name);
+      const { waiting } = await store.run(giveBack, { task, spent, kept, backInMs }, { once: true });
+      // Two tasks that each give back what the other waits for would wake each other for ever.
+      if (backInMs === undefined) await askAgain(this.broker, [this.task.name, ...waiting]);
     });
     await Promise.allSettled(calls);
   }

@@ -25,6 +25,8 @@ export function inherit(model: Model, request: Request, old: Request): void {
   Object.assign(request, { firstReadyDay, flush, sharedFlush });
   if (old.retries > 0 && readyDay > model.today) return;
   Object.assign(request, { readyDay, turn, buffer, arrivalDay: Math.max(readyDay, model.today) });
+  // After a purge of any key, it may go behind the requests that became ready in the same millisecond.
+  if (model.hasPurgedKey) request.turn = undefined;
   // A paused campaign's requests are not brought to their keys, so the place may be ahead of its new lane or behind.
   const changesLane = old.campaignNumber !== request.campaignNumber || old.priority !== request.priority;
   request.wasPaused ||= old.wasPaused;

@@ -56,6 +56,7 @@ export class Model {
   rests = new Map<string, number>();
   /** During a step of the clock: the day before it, if a worker may have been taking a batch just then. */
   overlappedDay: number | undefined;
+  hasPurgedKey = false;
 
   clone(): Model {
     return Object.assign(new Model(), structuredClone({ ...this }));
@@ -213,6 +214,7 @@ export class Model {
 
   /** Gives the count of the key's waiting requests. Its delayed ones end later, in `dropPurged`. */
   purgeKey(key: string): number {
+    this.hasPurgedKey = true;
     const purged = this.inStage('waiting').filter((request) => request.key === key);
     for (const request of purged) this.drop(request);
     for (const request of this.inStage('delayed')) request.isPurged ||= request.key === key;

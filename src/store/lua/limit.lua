@@ -137,7 +137,7 @@ end
 -- Ends the rest of the task, or of one key. Gives the names of the limits that the task shares.
 function M.endThrottle(args)
   if not args.buffer then
-    meta.restUntil, meta.sharedUntil = 0, 0
+    meta.restUntil, meta.sharedUntil, meta.sharedChangedAt = 0, 0, task.now
   elseif M.isThrottled(args.buffer) then
     meterOf(args.buffer).restUntil = nil
     save(args.buffer)

@@ -168,6 +168,21 @@ local function shortestWindowMs(rates)
   return shortest
 end
 
+local function waitingIn(limit)
+  local waiting = {}
+  for name, place in pairs(limit.queue) do
+    waiting[#waiting + 1] = place.comesAt > task.now and name or nil
+  end
+  return waiting
+end
+
+-- For tasks that are about to be woken.
+local function expectNow(limit, names)
+  for _, name in ipairs(names) do
+    limit.queue[name].comesAt, limit.queue[name].holdsUntil = task.now, task.now + LATENESS_MS
+  end
+end
+
 -- Gives back the part of a reservation that did not run. If that is because the task waits a short while for another
 -- limit, as much is left for it here; otherwise two busy limits might never have room for it at the same moment.
 function M.giveBack(args)
@@ -179,7 +194,10 @@ function M.giveBack(args)
     place.earmark = isSoonBack and args.spent.count or 0
     place.holdsUntil = isSoonBack and task.now + args.backInMs + LATENESS_MS or 0
   end
+  local waiting = args.backInMs and {} or waitingIn(limit)
+  expectNow(limit, waiting)
   save(limit)
+  return { waiting = waiting }
 end
 
 local function describeWindows(limit)
@@ -202,14 +220,8 @@ function M.steer(args)
   if args.action == 'override' then limit.override = args.rates end
   if args.action == 'throttle' then limit.restUntil = math.max(limit.restUntil, task.now + args.restMs) end
   if args.action == 'endThrottle' then limit.restUntil = 0 end
-  local waiting = {}
-  for name, place in pairs(limit.queue) do
-    waiting[#waiting + 1] = place.comesAt > task.now and name or nil
-    -- It is about to be woken.
-    if (args.action == 'override' or args.action == 'endThrottle') and place.comesAt > task.now then
-      place.comesAt, place.holdsUntil = task.now, task.now + LATENESS_MS
-    end
-  end
+  local waiting = waitingIn(limit)
+  if args.action == 'override' or args.action == 'endThrottle' then expectNow(limit, waiting) end
   if args.action ~= 'read' then save(limit) end
   return {
     nowMs = task.wall,

@@ -31,8 +31,8 @@ function M.set(args)
     select.flush(args.buffer)
     wake.announce(task.now)
   elseif args.action == 'ask' then
-    meta.sharedUntil = 0
-    wake.announce(task.now)
+    if meta.sharedUntil > 0 then wake.announce(task.now) end
+    meta.sharedUntil, meta.sharedChangedAt = 0, task.now
   else
     select.setPaused(args.action == 'pause')
     wake.restart()

@@ -43,9 +43,10 @@ end
 
 -- Notes that a shared limit has refused a batch of this rank, so that no worker asks again before it has room.
 local function noteRefusal(grant)
-  meta.sharedUntil = grant.waitMs and task.now + grant.waitMs or 0
-  if not grant.waitMs then return end
-  meta.sharedRank, meta.sharedAskedAt, meta.sharedBy = grant.rank, task.now, grant.refusedBy
+  local isRefused = grant.waitMs and grant.asked.atMs > meta.sharedChangedAt
+  meta.sharedUntil = isRefused and task.now + grant.waitMs or 0
+  if not isRefused then return end
+  meta.sharedRank, meta.sharedAskedAt, meta.sharedBy = grant.asked.rank, grant.asked.atMs, grant.refusedBy
   meta.isSharedThrottled = grant.isThrottled and 1 or 0
 end
 
@@ -53,6 +54,11 @@ end
 local function underSharedLimits(take, rule, batch)
   local wanted, rank, grant = estimate(batch, rule), select.rankOf(batch), take.grant
   local urgent = rank == format.HIGH and buffers.countUrgent(batch.key or meta, wanted) or 0
+  local buffer = batch.key and batch.key.name
+  -- Another worker has taken the batch that this was reserved for, and the next key's would be cut short.
+  if grant and grant.asked.buffer ~= buffer and grant.count == grant.asked.count and grant.count < wanted then
+    grant = nil
+  end
   take.grant = nil
   batch.size = grant and math.min(batch.size, grant.count, urgent + grant.count - grant.urgent) or 0
   if batch.size > 0 then return batch end
@@ -61,7 +67,8 @@ local function underSharedLimits(take, rule, batch)
   end
   -- What follows a batch is asked for in advance only if it cannot grow, and nothing is to be partitioned first.
   if take.count == 0 or (wanted < batch.count and not (rule.keyed and buffers.size(meta) > 0)) then
-    take.wants = { count = wanted, urgent = urgent, rank = rank, hasMore = batch.count > wanted or batch.key ~= nil }
+    local hasMore = batch.count > wanted or buffer ~= nil
+    take.wants = { count = wanted, urgent = urgent, rank = rank, hasMore = hasMore, buffer = buffer, atMs = task.now }
   end
   return nil, task.now
 end
@@ -161,7 +168,7 @@ function M.next(args)
   local grant = args.grant
   if grant then noteRefusal(grant) end
   select.catchUp(rule)
-  local usesGrant = grant and grant.count > 0 and buffers.topRank() >= grant.rank
+  local usesGrant = grant and grant.count > 0 and buffers.topRank() >= grant.asked.rank
   if not usesGrant and select.startsPartition(rule) then
     reply.dueInMs, reply.take = 0, takeToPartition(id, rule, args.worker)
   elseif args.slots == 0 then
