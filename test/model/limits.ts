@@ -34,13 +34,13 @@ export function isSureToFit(model: Model, request: Request, workers: Options[]):
 }
 
 /** Whether a limit can be why a short batch has left some of its buffer behind. */
-export function mayBeCut(model: Model, taken: Request[], left: Request[], own: Options, takers: Options[]): boolean {
+export function mayBeCut(model: Model, taken: Request[], left: Request[], own: Options): boolean {
   const buffer = [...taken, ...left];
   const spare = leastRoom(model, taken[0]?.key) - Math.min(own.flushEvery, buffer.length);
   if (model.limit?.kind !== 'shared') return spare < 0;
   // A worker reserves from a shared limit for what is waiting, and only then takes. So another worker may be holding
   // part of the room, and more requests may have come in between.
-  const reserved = takers.reduce((sum, other) => sum + (other === own ? 0 : other.flushEvery), 0);
+  const reserved = model.liveOptions().reduce((sum, other) => sum + (other === own ? 0 : other.flushEvery), 0);
   const earlier = buffer.filter(({ arrivalDay, releaseDay = 0 }) => Math.max(arrivalDay, releaseDay) < model.today);
   return spare < reserved || taken.length >= earlier.length;
 }

@@ -34,9 +34,7 @@ export class Difference extends Error {}
  */
 export function follow(model: Model, sightings: Sighting[], midPurge: Sighting[] = []): void {
   let left = sightings.filter((sighting) => sighting.kind === 'batch');
-  const takers = [...new Set(left.map(({ batch }) => batch.worker))].map((worker) => model.optionsOf(worker));
-  const objection = (seen: BatchSighting): string | undefined =>
-    objectionTo(model, seen, takers, midPurge.includes(seen));
+  const objection = (seen: BatchSighting): string | undefined => objectionTo(model, seen, midPurge.includes(seen));
   const isOrderKnown = startedInOrder(model, left);
   if (!isOrderKnown) model.forgetTurns();
   while (left[0]) {
@@ -81,16 +79,8 @@ function startedInOrder(model: Model, sightings: BatchSighting[]): boolean {
   return sightings.slice(1).every(({ batch }) => batch.worker === sightings[0]?.batch.worker && !mayBeHeldUp(batch));
 }
 
-/**
- * Says why a batch could not be taken now, if it could not.
- * @param takers The workers that have taken a batch at about this time.
- */
-function objectionTo(
-  model: Model,
-  { batch, told }: BatchSighting,
-  takers: Options[],
-  isMidPurge: boolean,
-): string | undefined {
+/** Says why a batch could not be taken now, if it could not. */
+function objectionTo(model: Model, { batch, told }: BatchSighting, isMidPurge: boolean): string | undefined {
   const options = model.optionsOf(batch.worker);
   if (!options?.isLive) return 'was taken by a worker that is not live';
   if (model.isPaused) return 'was taken under a pause';
@@ -117,9 +107,7 @@ function objectionTo(
   }
   if (isMidPurge) return undefined;
   return (
-    objectionToOrder(model, taken) ??
-    objectionToKey(model, taken, options) ??
-    objectionToSize(model, taken, options, takers)
+    objectionToOrder(model, taken) ?? objectionToKey(model, taken, options) ?? objectionToSize(model, taken, options)
   );
 }
 
@@ -134,11 +122,11 @@ function objectionToKey(model: Model, taken: Request[], options: Options): strin
 }
 
 /** A short batch must be due, and have all that its buffer held, in every lane, unless a limit has no room for that. */
-function objectionToSize(model: Model, taken: Request[], options: Options, takers: Options[]): string | undefined {
+function objectionToSize(model: Model, taken: Request[], options: Options): string | undefined {
   if (taken.length === options.flushEvery || !isEveryPlaceKnown(model)) return undefined;
   const first = taken[0] as Request;
   const left = model.takeable().filter((other) => !taken.includes(other) && shareBuffer(first, other));
-  const isCut = mayBeCut(model, taken, left, options, takers);
+  const isCut = mayBeCut(model, taken, left, options);
   const buffer = isCut ? [...taken, ...left] : taken;
   const isEarly = mayBeFlushed(buffer) || mayBeQuiet(model, taken, options);
   if (!isEarly && !isDue(model, buffer, options)) return 'was taken before it was due for its worker';

@@ -17,8 +17,10 @@ export interface Failure {
   difference: string;
 }
 
-// A busy machine makes few looks in much time, so a trial gives up only after both.
+// A trial gives up only after this many looks, and once the process has been idle for this share of its patience. The
+// workers share the event loop with every seed's model, and take one task at a time while that is busy.
 const LEAST_LOOKS = 15;
+const IDLE_SHARE = 0.4;
 const CALL_TIMEOUT_MS = 30_000;
 const MOST_RACING_SIGHTINGS = 6;
 
@@ -87,6 +89,7 @@ export class Trial {
   /** Looks at the engine until the model explains all that it shows. Gives what workers did meanwhile. */
   async #agree(step: Step, answer: unknown, earlier: Sighting[]): Promise<Sighting[]> {
     const deadlineMs = performance.now() + this.patienceMs;
+    const began = performance.eventLoopUtilization();
     for (let look = 0; ; look++) {
       const stats = await this.subject.task.stats();
       const seen = [...this.subject.sightings];
@@ -119,7 +122,8 @@ export class Trial {
           difference ??= error;
         }
       }
-      if (look >= LEAST_LOOKS && performance.now() > deadlineMs) throw difference;
+      const wasIdle = performance.eventLoopUtilization(began).idle > IDLE_SHARE * this.patienceMs;
+      if (look >= LEAST_LOOKS && wasIdle && performance.now() > deadlineMs) throw difference;
       await sleep(Math.min(2 ** look, 100));
     }
   }

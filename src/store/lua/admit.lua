@@ -141,8 +141,9 @@ local function replace(run, collapseKey, id, tag, readyAt, wait)
   local bufferName = old and not (run.delayMs or run.dueAtMs) and inherit(request, old) or format.MAIN_BUFFER
   request.serial = request.serial or task.serials(1)
   lanes.park(bufferName .. tag, { request })
-  if request.readyAt <= task.now then lanes.noteArrival(bufferName) end
-  firstReadyAt = math.min(firstReadyAt, request.readyAt)
+  local isReady = request.readyAt <= task.now
+  if isReady then lanes.noteArrival(bufferName) end
+  firstReadyAt = math.min(firstReadyAt, isReady and request.age or request.readyAt)
   return old and 0 or 1
 end
 

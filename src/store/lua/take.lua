@@ -50,17 +50,20 @@ local function noteRefusal(grant)
   meta.isSharedThrottled = grant.isThrottled and 1 or 0
 end
 
+-- How many requests a reservation allows a batch. If another worker has taken the batch that it was made for, and it
+-- does not cover this one, it allows none: asking again is better than a short batch.
+local function sizeUnder(grant, most, wanted, urgent, buffer)
+  local size = math.min(most, grant.count, urgent + grant.count - grant.urgent)
+  local isForAnother = grant.asked.buffer ~= buffer or urgent < grant.asked.urgent
+  return isForAnother and grant.count == grant.asked.count and size < wanted and 0 or size
+end
+
 -- Cuts a batch to what the worker has reserved from the task's shared limits. If it has not, the take `wants` that.
 local function underSharedLimits(take, rule, batch)
   local wanted, rank, grant = estimate(batch, rule), select.rankOf(batch), take.grant
   local urgent = rank == format.HIGH and buffers.countUrgent(batch.key or meta, wanted) or 0
   local buffer = batch.key and batch.key.name
-  -- Another worker has taken the batch that this was reserved for, and the next key's would be cut short.
-  if grant and grant.asked.buffer ~= buffer and grant.count == grant.asked.count and grant.count < wanted then
-    grant = nil
-  end
-  take.grant = nil
-  batch.size = grant and math.min(batch.size, grant.count, urgent + grant.count - grant.urgent) or 0
+  take.grant, batch.size = nil, grant and sizeUnder(grant, batch.size, wanted, urgent, buffer) or 0
   if batch.size > 0 then return batch end
   if task.now < math.min(meta.sharedUntil, meta.sharedAskedAt + ASK_AGAIN_MS) and rank >= meta.sharedRank then
     return nil, math.min(meta.sharedUntil, select.nextUrgentAt(rule, rank))
