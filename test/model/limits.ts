@@ -41,7 +41,9 @@ export function mayBeCut(model: Model, taken: Request[], left: Request[], own: O
   // A worker reserves from a shared limit for what is waiting, and only then takes. So another worker may be holding
   // part of the room, and more requests may have come in between.
   const reserved = model.liveOptions().reduce((sum, other) => sum + (other === own ? 0 : other.flushEvery), 0);
-  const earlier = buffer.filter(({ arrivalDay, releaseDay = 0 }) => Math.max(arrivalDay, releaseDay) < model.today);
+  const earlier = buffer.filter(
+    ({ arrivalDay, releaseDay = 0 }) => Math.max(arrivalDay, releaseDay) <= model.dayBefore,
+  );
   return spare < reserved || taken.length >= earlier.length;
 }
 

@@ -56,6 +56,8 @@ export class Model {
   rests = new Map<string, number>();
   /** During a step of the clock: the day before it, if a worker may have been taking a batch just then. */
   overlappedDay: number | undefined;
+  /** The day before the last step of the clock. */
+  dayBefore = -1;
   hasPurgedKey = false;
 
   clone(): Model {

@@ -209,7 +209,7 @@ function advance(model: Model, subject: Subject, days: number): Step {
     real: () => subject.advanceTo(day),
     model(model) {
       if (mayBeTaking(model)) model.overlappedDay = model.today;
-      model.today = day;
+      [model.dayBefore, model.today] = [model.today, day];
     },
   };
 }
