@@ -40,7 +40,10 @@ export function follow(model: Model, sightings: Sighting[], midPurge: Sighting[]
   while (left[0]) {
     const next = left.slice(0, isOrderKnown ? 1 : undefined).find((seen) => !objection(seen));
     // Ticks fire at some moment among the batches, so the model puts them off for as long as it can.
-    if (!next && fireTicks(model)) continue;
+    if (!next && fireTicks(model)) {
+      tend(model);
+      continue;
+    }
     if (!next) throw new Difference(`the batch [${left[0].batch.serials}] ${objection(left[0])}`);
     const { batch } = next;
     const taken = batch.serials.map((serial) => withSerial(model, serial) as Request);

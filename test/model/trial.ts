@@ -17,14 +17,18 @@ export interface Failure {
   difference: string;
 }
 
-// A trial gives up only after this many looks, and once the process has been idle for this share of its patience. The
-// workers share the event loop with every seed's model, and take one task at a time while that is busy.
+// A busy machine makes few looks in much time, so a trial gives up only after both.
 const LEAST_LOOKS = 15;
-const IDLE_SHARE = 0.4;
 const CALL_TIMEOUT_MS = 30_000;
 const MOST_RACING_SIGHTINGS = 6;
 
 export class Trial {
+  /**
+   * Patience counts from the last step of any seed. The workers share an event loop with the models of all the seeds,
+   * and while those keep it busy, a worker takes for one task at a time, which can take seconds.
+   */
+  static #lastStepAtMs = 0;
+
   failure: Failure | undefined;
   /** How many steps were made, and how many batches were checked. */
   readonly counts = { steps: 0, batches: 0 };
@@ -88,8 +92,7 @@ export class Trial {
 
   /** Looks at the engine until the model explains all that it shows. Gives what workers did meanwhile. */
   async #agree(step: Step, answer: unknown, earlier: Sighting[]): Promise<Sighting[]> {
-    const deadlineMs = performance.now() + this.patienceMs;
-    const began = performance.eventLoopUtilization();
+    Trial.#lastStepAtMs = performance.now();
     for (let look = 0; ; look++) {
       const stats = await this.subject.task.stats();
       const seen = [...this.subject.sightings];
@@ -103,6 +106,10 @@ export class Trial {
         try {
           follow(model, [...earlier, ...before], step.isGradual ? before : []);
           const expected = step.model(model);
+          // A batch that starts late counts against a limit from when it starts.
+          for (const start of before.length > 0 ? model.starts.slice(this.#model.starts.length) : []) {
+            start.day = model.today;
+          }
           if (expected !== undefined) same('the answer', answer, [expected]);
           tend(model);
           follow(model, after);
@@ -122,8 +129,7 @@ export class Trial {
           difference ??= error;
         }
       }
-      const wasIdle = performance.eventLoopUtilization(began).idle > IDLE_SHARE * this.patienceMs;
-      if (look >= LEAST_LOOKS && wasIdle && performance.now() > deadlineMs) throw difference;
+      if (look >= LEAST_LOOKS && performance.now() > Trial.#lastStepAtMs + this.patienceMs) throw difference;
       await sleep(Math.min(2 ** look, 100));
     }
   }
