@@ -85,6 +85,8 @@ export class SavedScheduler implements Service {
   readonly #pumps = new Map<string, Pump>();
   /** For each task, the latest time at which all its ticks were seen to have fired. */
   readonly #seenUpToMs = new Map<string, number>();
+  /** For each task, how far this worker has fired some of its schedules since then. Redis may forget that too. */
+  readonly #firedUpToMs = new Map<string, Map<string, number>>();
 
   constructor(private readonly context: ServiceContext) {}
 
@@ -124,6 +126,7 @@ export class SavedScheduler implements Service {
     const { nowMs, waitMs, schedules } = await store.run(scripts.dueSchedules, {});
     if (schedules.length === 0) {
       this.#seenUpToMs.set(task, nowMs);
+      this.#firedUpToMs.delete(task);
       return waitMs === undefined ? POLL_MS : Math.min(waitMs + 1, LONGEST_WAIT_MS);
     }
     const encoder = new CallEncoder(task, undefined, 'UTC');
@@ -131,13 +134,17 @@ export class SavedScheduler implements Service {
       this.#tickOf(task, JSON.parse(entry), call, nowMs, encoder),
     );
     const { isHeld } = await store.run(scripts.advanceSchedules, { ticks }, { replicated: true });
-    return isHeld ? HELD_MS : 0;
+    if (isHeld) return HELD_MS;
+    const fired = this.#firedUpToMs.get(task) ?? new Map<string, number>();
+    for (const { name, version, fires } of ticks) if (fires) fired.set(`${version} ${name}`, nowMs);
+    this.#firedUpToMs.set(task, fired);
+    return 0;
   }
 
   #tickOf(task: string, entry: StoredSchedule, callText: string, nowMs: number, encoder: CallEncoder): Tick {
     const { name, version = '', firedUpTo: ifUpToMs } = entry;
     const spec: Spec = JSON.parse(entry.spec);
-    const seenUpToMs = this.#seenUpToMs.get(task) ?? 0;
+    const seenUpToMs = this.#firedUpToMs.get(task)?.get(`${version} ${name}`) ?? this.#seenUpToMs.get(task) ?? 0;
     const fromMs = seenUpToMs <= nowMs ? Math.max(ifUpToMs, seenUpToMs) : ifUpToMs;
     const tick = { name, version, ifUpToMs, firedUpToMs: fromMs, fires: false, skips: spec.overlap === 'skip' };
     try {

@@ -32,7 +32,6 @@ export class BufferingConsumer {
   #flushes = 0;
   /** What the next batch needs, if it is a large one. */
   #neededMemory: number | undefined;
-  #quickestTripMs = Infinity;
   readonly #inFlight = new Set<Promise<void>>();
 
   constructor(readonly membership: Membership) {
@@ -138,7 +137,8 @@ export class BufferingConsumer {
     const offer = { slots: slots.length, memory: memoryBytes, isAlert: this.#isQuick };
     const { take, dueInMs, neededMemory } = await this.#take(offer);
     this.#neededMemory = neededMemory;
-    this.#quickestTripMs = Math.min(this.#quickestTripMs, performance.now() - sentAtMs);
+    const { trips } = this.#worker;
+    trips.quickestMs = Math.min(trips.quickestMs, performance.now() - sentAtMs);
     // Two replies may come in together. Run in turn, the first sends its next take while the second is being run.
     if (take && this.#flushes > 1) await nextTurn();
     this.#follow(dueInMs, take !== undefined && !take.take.isPartition);
@@ -148,7 +148,7 @@ export class BufferingConsumer {
       void this.#track(this.#partitionAll(take));
     } else if (take) {
       take.onClosed = memory.pop();
-      take.run(slots, sentAtMs + this.#quickestTripMs);
+      take.run(slots, sentAtMs + trips.quickestMs);
     }
   }
 

@@ -26,9 +26,16 @@ export interface Reservation extends Spending {
   grant: Grant;
 }
 
+/** A worker's quickest answer from Redis. One that is far away delays every start alike, which keeps to a limit. */
+export interface Trips {
+  quickestMs: number;
+}
+
 const PATIENTLY = { deadline: FOREVER, replicated: true };
 // A rate may be raised meanwhile.
 const LONGEST_SLEEP_MS = 5_000;
+// After so many late answers in a row, the limit's node is taken to be further away than the others.
+const MOST_LATE_ANSWERS = 8;
 const NOTHING: Share = { count: 0, urgent: 0 };
 
 /**
@@ -36,14 +43,12 @@ const NOTHING: Share = { count: 0, urgent: 0 };
  * on another node, so it is reserved before the take, and what the take did not use is given back after.
  */
 export class Limits {
-  /** The shortest time in which the limits have allowed a call in `pace()`. */
-  #quickestPaceMs: number | undefined;
-
   constructor(
     private readonly task: Definition,
     private readonly broker: Broker,
     private readonly store: TaskStore,
     private readonly rule: string,
+    private readonly trips: Trips,
   ) {}
 
   /** Stores the definitions of the shared limits, so that they can be shown and set without the code. */
@@ -111,6 +116,7 @@ export class Limits {
   ): Promise<void> {
     const share = shareOf(envelopes);
     const taken: Spending = late ?? { shared: new Map() };
+    const lateMs: number[] = [];
     for (;;) {
       const askedAtMs = performance.now();
       // It goes ahead of every batch that is not taken yet, or a backlog would always get there first.
@@ -123,7 +129,10 @@ export class Limits {
           this.store.run(pace, { ...args, replacesAtMs }, options),
         ));
         if (waitMs === 0) {
-          if (this.#isPrompt(performance.now() - askedAtMs)) return;
+          const tookMs = performance.now() - askedAtMs;
+          const usualMs = lateMs.length < MOST_LATE_ANSWERS ? this.trips.quickestMs : Math.min(...lateMs);
+          if (tookMs <= usualMs + RATE_MARGIN_MS) return;
+          lateMs.push(tookMs);
           // The call would start too long after it was counted, so it is counted anew.
           taken.shared = shared;
           continue;
@@ -148,13 +157,6 @@ export class Limits {
         this.broker.limitStore(name).run(steerLimit, { action: 'throttle', restMs }, PATIENTLY),
       ),
     ]);
-  }
-
-  /** A Redis that is far away is always slow, so an answer is late only if it is slower than the quickest. */
-  #isPrompt(tookMs: number): boolean {
-    const quickestMs = this.#quickestPaceMs;
-    this.#quickestPaceMs = Math.min(quickestMs ?? Infinity, tookMs);
-    return tookMs <= (quickestMs ?? 0) + RATE_MARGIN_MS;
   }
 
   // It is sent once, since a copy would give back too much. One that is lost costs only part of a window.

@@ -12,7 +12,7 @@ import type { StuckBatch } from '../store/snapshot.js';
 import { bufferOf, parseTake, takeId } from '../store/take.js';
 import type { TaskStore } from '../store/task-store.js';
 import type { Events } from './events.js';
-import { Limits, type Reservation } from './limits.js';
+import { Limits, type Reservation, type Trips } from './limits.js';
 import type { LoopWatch } from './loop-watch.js';
 import { OpenTake } from './open-take.js';
 import { RunLog, readReports } from './rollback.js';
@@ -31,6 +31,7 @@ export interface WorkerParts {
   readonly memory: Memory;
   readonly suspects: Suspects;
   readonly loop: LoopWatch;
+  readonly trips: Trips;
 }
 
 /** What a worker offers to a take. */
@@ -95,13 +96,16 @@ export class Membership {
   ) {
     this.store = worker.broker.store(task.name);
     this.rule = encodeRule(ruleOf(task));
-    this.limits = new Limits(task, worker.broker, this.store, this.rule);
+    this.limits = new Limits(task, worker.broker, this.store, this.rule, worker.trips);
   }
 
   /** Makes the worker known to Redis. It fails if the task's format is newer, having changed nothing. */
   async join(): Promise<void> {
+    const { broker, trips } = this.worker;
+    const askedAtMs = performance.now();
     await this.store.run(scripts.reclaim, this.#asking(0));
-    await this.worker.broker.listTask(this.task.name);
+    trips.quickestMs = Math.min(trips.quickestMs, performance.now() - askedAtMs);
+    await broker.listTask(this.task.name);
     await this.limits.define();
   }
 

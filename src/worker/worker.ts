@@ -87,6 +87,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
       memory,
       suspects: new Suspects(),
       loop: new LoopWatch(),
+      trips: { quickestMs: Infinity },
     };
   }
 

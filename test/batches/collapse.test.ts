@@ -233,3 +233,21 @@ test('a worker that comes back corrects the loss of requests that were replaced 
   expect(await task.stats()).toMatchObject({ dead: 0, waiting: 0, delayed: 0, running: 0 });
   expect([away.values(), other.values()]).toEqual([range(2), range(2, 2)]);
 });
+
+test('a take whose reply was lost leaves no dead letter of a request that was replaced meanwhile', async () => {
+  const [proxy, task] = [await makeProxy(redis), caller(redis)];
+  await task.pause();
+  const old = await task.delayMany([0], (value) => ({ args: [value], collapseKey: 'key' }));
+  const away = await startWitness(proxy, { flushEvery: 1 });
+  await expect.poll(() => redis.client.zcard(keyNamed('idle'))).toBe(1);
+  const dropped = proxy.dropReply('take').then(() => proxy.refuse());
+  await task.resume();
+  await dropped;
+  const other = await startWitness(redis, { flushEvery: 1 });
+  await expect.poll(() => task.stats()).toMatchObject({ dead: 1 });
+  await (await task.applyAsync([1], { collapseKey: 'key' })).get();
+  proxy.restore();
+  await expect.poll(() => outcomes(old)).toEqual(['SupersededError']);
+  expect(await task.stats()).toMatchObject({ dead: 0 });
+  expect([away.values(), other.values()]).toEqual([[], [1]]);
+});

@@ -83,7 +83,12 @@ export class ChaosCampaign {
   async release(observer: App, mayBeUndone: (span: Span) => boolean): Promise<void> {
     const handle = this.#on(observer);
     if ([this.seal, this.cancel].some((call) => call && mayBeUndone(call))) await handle.seal();
-    if (this.pause && (await handle.progress()).paused) await handle.resume();
+    if (!this.pause) return;
+    // Redis may have lost the whole campaign. The accounts check that it can have.
+    const progress = await handle.progress().catch((error) => {
+      if (error.name !== 'CampaignError') throw error;
+    });
+    if (progress?.paused) await handle.resume();
   }
 
   /**

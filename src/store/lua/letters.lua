@@ -240,14 +240,14 @@ function M.before(serial, selection)
   end
 end
 
--- The provisional letters of a take, oldest first.
+-- The provisional letters of a take that its owner may still correct, oldest first.
 function M.lostIn(takeId)
   local found, hash = {}, hashOf(lossName(takeId))
   for _, run in ipairs(call('ZRANGEBYLEX', keys.letterRuns, '[' .. hash, '(' .. hash .. ':')) do
     local first, last = boundsOf(run)
     for _, entry in ipairs(call('XRANGE', keys.letters, bulk.digits(first), bulk.digits(last))) do
       local letter = parse(entry)
-      found[#found + 1] = not letter.isSuperseded and letter or nil
+      found[#found + 1] = (letter.collapseKey or not letter.isSuperseded) and letter or nil
     end
   end
   return found
