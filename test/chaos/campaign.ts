@@ -84,11 +84,7 @@ export class ChaosCampaign {
     const handle = this.#on(observer);
     if ([this.seal, this.cancel].some((call) => call && mayBeUndone(call))) await handle.seal();
     if (!this.pause) return;
-    // Redis may have lost the whole campaign. The accounts check that it can have.
-    const progress = await handle.progress().catch((error) => {
-      if (error.name !== 'CampaignError') throw error;
-    });
-    if (progress?.paused) await handle.resume();
+    if ((await handle.progress().catch(allowLost))?.paused) await handle.resume();
   }
 
   /**
@@ -99,7 +95,9 @@ export class ChaosCampaign {
     const task = observer.taskNamed(this.task);
     const known = new Set(numbers.map(idOf));
     const others: string[] = [];
-    for await (const { id } of this.#on(observer).results()) if (!known.has(id)) others.push(id);
+    const handle = this.#on(observer);
+    const results = (await handle.progress().catch(allowLost)) ? handle.results() : [];
+    for await (const { id } of results) if (!known.has(id)) others.push(id);
     return Promise.all(numbers.map((number) => task.result(idOf(number) ?? others.pop() ?? 'unknown').peek()));
   }
 
@@ -132,4 +130,10 @@ export class ChaosCampaign {
       return { fromMs, toMs: nowMs(), to: new Date() };
     }
   }
+}
+
+/** Redis may have lost a whole campaign. The accounts check that it can have. */
+function allowLost(error: Error): undefined {
+  if (error.name !== 'CampaignError') throw error;
+  return undefined;
 }
