@@ -67,7 +67,8 @@ export function settleCampaigns(fatesOf: ReadonlyMap<ChaosCampaign, Fates>, evid
       faults.map((fault) => `${campaign.name} of ${campaign.task} ${fault}`);
     const stored = evidence.campaigns.get(campaign.name);
     if (!stored) {
-      accounts.miscounted.push(...about(['is unknown']));
+      const mayBeLost = campaign.wasUnknown && countRollbacks(campaign.created as Span, evidence) > 0;
+      if (!mayBeLost) accounts.miscounted.push(...about(['is unknown']));
       continue;
     }
     const known = gather(campaign, stored, fates, evidence);

@@ -6,7 +6,7 @@ import { appAt, runProgram, serveDoubles, startTraffic } from './support.js';
 
 const AOF = ['--appendonly', 'yes'];
 
-const listeners = (redis) => redis.client.pubsub('CHANNELS', `${testPrefix()}:*`);
+const listeners = (redis) => redis.client.pubsub('CHANNELS', `${testPrefix()}:{*`);
 const subscriberIds = async (redis) => (await redis.client.client('LIST', 'TYPE', 'PUBSUB')).match(/^id=\d+/gm) ?? [];
 
 /** A worker whose one batch is running, and a `get()` that waits for it. */
