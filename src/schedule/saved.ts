@@ -146,7 +146,8 @@ export class SavedScheduler implements Service {
     const spec: Spec = JSON.parse(entry.spec);
     const seenUpToMs = this.#firedUpToMs.get(task)?.get(`${version} ${name}`) ?? this.#seenUpToMs.get(task) ?? 0;
     const fromMs = seenUpToMs <= nowMs ? Math.max(ifUpToMs, seenUpToMs) : ifUpToMs;
-    const tick = { name, version, ifUpToMs, firedUpToMs: fromMs, fires: false, skips: spec.overlap === 'skip' };
+    const skips = spec.overlap === 'skip';
+    const tick = { name, version, ifUpToMs, seenUpToMs: fromMs, firedUpToMs: fromMs, fires: false, skips };
     try {
       const after = (ms: number): number => nextTick(spec, ms, name);
       const step = stepAt(nowMs, fromMs, after);

@@ -181,6 +181,8 @@ export const advanceSchedules = script('schedules-advance', {
       version: text,
       ifUpToMs: number,
       fires: flag,
+      /** How far this worker knows it to have fired, which may be further than Redis does. */
+      seenUpToMs: number,
       firedUpToMs: number,
       nextAtMs: number,
       ...TICK,

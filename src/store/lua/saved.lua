@@ -68,7 +68,10 @@ function M.advance(args)
     local entry = read(tick.name)
     -- A Redis that has gone back in time has forgotten ticks that workers remember, so none fires until all are heard.
     if entry and entry.version == tick.version and entry.firedUpTo == tick.ifUpToMs then
-      if not (tick.fires and rollback.isRecent()) then
+      if tick.fires and rollback.isRecent() then
+        entry.firedUpTo = tick.seenUpToMs
+        write(tick.name, entry, task.now)
+      else
         if tick.fires then schedule.fire(entry, tick) end
         entry.firedUpTo = tick.firedUpToMs
         write(tick.name, entry, tick.nextAtMs + meta.clockOffset)
