@@ -102,9 +102,9 @@ function checkCounts({ campaign, stored, fates, isWhole }: Case): string[] {
   return isWhole && campaign.wasUnknown ? ['was unknown to a call'] : [];
 }
 
-function checkState({ campaign: { cancel, seal }, stored }: Case, evidence: Evidence): string[] {
+function checkState({ campaign: { cancel, seal, wasUnknown }, stored }: Case, evidence: Evidence): string[] {
   const hadEnded = cancel && seal && stored.endedAt && stored.endedAt <= cancel.to;
-  const mayFinish = !cancel || hadEnded || countRollbacks(cancel, evidence) > 0;
+  const mayFinish = !cancel || hadEnded || wasUnknown || countRollbacks(cancel, evidence) > 0;
   const isRight = stored.state === 'finished' ? mayFinish : stored.state === 'cancelled' && cancel;
   return isRight && !stored.paused ? [] : [`is ${stored.state}${stored.paused ? ' and paused' : ''}`];
 }
