@@ -1,5 +1,5 @@
 import { anything, checkOptions, flag, is, wholeNumber } from './batch/check.js';
-import { consoleLogger, type Logger } from './batch/logger.js';
+import type { Logger } from './batch/logger.js';
 import { duration, MAX_TIMER_MS, type Seconds, timeZone } from './batch/time.js';
 import { type Address, type BrokerOption, parseAddress } from './broker/address.js';
 import { type CeleryOptions, type CelerySettings, celerySettings } from './celery/options.js';
@@ -29,8 +29,15 @@ export interface AppOptions {
   celery?: CeleryOptions;
 }
 
+/** What `app.configure()` may change after an app is made. */
+export interface ConfigureOptions extends Pick<AppOptions, 'broker' | 'logger'> {
+  /** Takes the place of standard error. It is used only while the app has no `logger` of its own. */
+  defaultLogger?: Logger;
+}
+
 /** An app's options once checked. */
-export interface AppSettings extends BrokerSettings {
+export interface AppSettings extends Omit<BrokerSettings, 'logger'> {
+  readonly logger: Logger | undefined;
   readonly address: Address;
   readonly timezone: string;
   readonly eager: boolean;
@@ -60,9 +67,10 @@ const NO_BACKEND = "Results live in the broker's Redis, so that they are written
 const HINTS = { backend: NO_BACKEND, result_backend: NO_BACKEND, connection: 'Did you mean "broker"?' };
 
 /** Checks the options that may be changed after an app is made. */
-export function overrides(options: unknown): { address: Address | undefined; logger: Logger | undefined } {
-  const { broker, logger } = checkOptions('app.configure()', options, { broker: CHECKS.broker, logger: CHECKS.logger });
-  return { address: broker === undefined ? undefined : parseAddress(broker), logger };
+export function overrides(options: unknown): Omit<ConfigureOptions, 'broker'> & { address: Address | undefined } {
+  const checks = { broker: CHECKS.broker, logger: CHECKS.logger, defaultLogger: CHECKS.logger };
+  const { broker, ...loggers } = checkOptions('app.configure()', options, checks);
+  return { address: broker === undefined ? undefined : parseAddress(broker), ...loggers };
 }
 
 /** Checks an app's options. */
@@ -82,6 +90,6 @@ export function appSettings(options: AppOptions): AppSettings {
     allowEviction: checked.allowEviction ?? false,
     eager: checked.eager ?? false,
     celery: checked.celery,
-    logger: checked.logger ?? consoleLogger,
+    logger: checked.logger,
   };
 }

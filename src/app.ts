@@ -1,9 +1,9 @@
 import type { StandardSchemaV1 } from '@standard-schema/spec';
-import { type AppOptions, type AppSettings, appSettings, overrides } from './app-options.js';
+import { type AppOptions, type AppSettings, appSettings, type ConfigureOptions, overrides } from './app-options.js';
 import { checkValue } from './batch/check.js';
 import { checkTaskName, type Definition, defineBatches, defineTask } from './batch/definition.js';
 import { ClosedError, OptionError } from './batch/errors.js';
-import type { Logger } from './batch/logger.js';
+import { AppLogger } from './batch/logger.js';
 import type { BatchesOptions, TaskOptions } from './batch/options.js';
 import { aboutLimit, defineLimit, type LimitOptions, limitName } from './batch/rates.js';
 import type { Schema, SchemaInputs, SchemaOutputs } from './batch/schema.js';
@@ -20,6 +20,7 @@ import { checkScheduleName, defineSchedule, type Schedule, type ScheduleOptions 
 import { removeSchedule, SavedScheduler, saveSchedule } from './schedule/saved.js';
 import { Scheduler } from './schedule/scheduler.js';
 import { Broker } from './store/broker.js';
+import { AppListeners, type Listener, type WorkerEvents } from './worker/events.js';
 import { selectTasks, type WorkerOptions, workerSettings } from './worker/options.js';
 import { type Service, type ServiceContext, Worker } from './worker/worker.js';
 
@@ -43,18 +44,15 @@ export class App {
   readonly #schedules = new Map<string, Schedule>();
   readonly #workers = new Set<Worker>();
   readonly #pending = new PendingCalls();
-  #logger: Logger;
+  readonly #listeners = new AppListeners();
+  readonly #logger: AppLogger;
   #closing: Promise<void> | undefined;
 
   constructor(options: AppOptions = {}) {
     const settings = appSettings(options);
-    this.#logger = settings.logger;
-    const logger: Logger = {
-      warn: (message, details) => this.#logger.warn(message, details),
-      error: (message, details) => this.#logger.error(message, details),
-    };
-    this.#settings = { ...settings, logger };
-    this.#broker = settings.eager ? undefined : new Broker(settings.address, this.#settings);
+    this.#settings = settings;
+    this.#logger = new AppLogger(settings.logger);
+    this.#broker = settings.eager ? undefined : new Broker(settings.address, { ...settings, logger: this.#logger });
     Object.defineProperty(this, BRAND, { value: true });
   }
 
@@ -71,10 +69,23 @@ export class App {
   /**
    * Replaces the broker, before the first use of Redis, or the logger. It is for a program that loads another's app.
    */
-  configure(options: Pick<AppOptions, 'broker' | 'logger'>): void {
-    const { address, logger = this.#logger } = overrides(options);
+  configure(options: ConfigureOptions): void {
+    const { address, logger, defaultLogger } = overrides(options);
     if (address) this.#broker?.moveTo(address);
-    this.#logger = logger;
+    if (logger) this.#logger.own = logger;
+    if (defaultLogger) this.#logger.fallback = defaultLogger;
+  }
+
+  /** Listens to an event of all the app's workers, those made later included. */
+  on<Name extends keyof WorkerEvents>(event: Name, listener: Listener<Name>): this {
+    this.#listeners.add(event, listener);
+    return this;
+  }
+
+  /** Removes a listener that `on()` added. */
+  off<Name extends keyof WorkerEvents>(event: Name, listener: Listener<Name>): this {
+    this.#listeners.remove(event, listener);
+    return this;
   }
 
   /** Defines a batch task whose types come from its schemas. Leave the handler out to only declare it. */
@@ -200,6 +211,7 @@ export class App {
     const worker: Worker = new Worker(
       {
         broker: this.#requireBroker('a worker'),
+        listeners: this.#listeners,
         tasks: () => selectTasks(this.#definitions, settings.taskNames),
         services: (context) => this.#services(context),
         onStopped: () => this.#workers.delete(worker),
@@ -255,8 +267,8 @@ export class App {
   }
 
   #contextOf(name: string): TaskContext {
-    const { timezone, resultExpiresMs, logger } = this.#settings;
-    const [broker, transport, pending] = [this.#broker, this.#transportOf(name), this.#pending];
+    const { timezone, resultExpiresMs } = this.#settings;
+    const [broker, transport, pending, logger] = [this.#broker, this.#transportOf(name), this.#pending, this.#logger];
     return { broker, transport, timezone, resultExpiresMs, logger, pending, onHandler: () => this.#refreshWorkers() };
   }
 
@@ -265,7 +277,7 @@ export class App {
       this.#transports.get(name) ??
       (this.#broker
         ? new RedisTransport(this.#broker, name)
-        : new EagerTransport(name, () => this.#definitions.get(name), this.#settings.logger, this.#transportOf));
+        : new EagerTransport(name, () => this.#definitions.get(name), this.#logger, this.#transportOf));
     this.#transports.set(name, transport);
     return transport;
   };

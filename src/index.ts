@@ -1,5 +1,5 @@
 export { App } from './app.js';
-export type { AppOptions } from './app-options.js';
+export type { AppOptions, ConfigureOptions } from './app-options.js';
 export { suggest } from './batch/check.js';
 export {
   CampaignError,
@@ -55,6 +55,6 @@ export type { ScheduleOptions } from './schedule/options.js';
 export type { CampaignEnding, CampaignProgress, CampaignResult, CampaignState } from './store/campaigns.js';
 export type { Result, Stage, State } from './store/results.js';
 export type { StuckBatch } from './store/snapshot.js';
-export type { BatchEndEvent, BatchEvent, RequestEvent, WorkerEvents } from './worker/events.js';
+export type { BatchEndEvent, BatchEvent, Listener, RequestEvent, WorkerEvents } from './worker/events.js';
 export type { WorkerOptions } from './worker/options.js';
 export { Worker } from './worker/worker.js';

@@ -7,7 +7,23 @@ export interface Logger {
 }
 
 /** The default: lines on standard error. */
-export const consoleLogger: Logger = {
+const consoleLogger: Logger = {
   warn: (message) => console.warn(`sheaf: ${message}`),
   error: (message) => console.error(`sheaf: ${message}`),
 };
+
+/** What every part of an app logs through. It passes each line to the logger that the app has at that moment. */
+export class AppLogger implements Logger {
+  /** Used while the app has no logger of its own. */
+  fallback = consoleLogger;
+
+  constructor(public own: Logger | undefined) {}
+
+  warn(message: string, details?: Record<string, unknown>): void {
+    (this.own ?? this.fallback).warn(message, details);
+  }
+
+  error(message: string, details?: Record<string, unknown>): void {
+    (this.own ?? this.fallback).error(message, details);
+  }
+}

@@ -1,9 +1,11 @@
 import type { EventEmitter } from 'node:events';
+import { checkValue, is, suggest } from '../batch/check.js';
 import type { Envelope } from '../batch/envelope.js';
-import { asError, ClosedError } from '../batch/errors.js';
+import { asError, ClosedError, OptionError } from '../batch/errors.js';
 import type { Logger } from '../batch/logger.js';
 import type { Trigger } from '../batch/request.js';
 import type { Settlement } from '../store/settlement.js';
+import type { Worker } from './worker.js';
 
 /** A batch, as events tell of it. */
 export interface BatchEvent {
@@ -60,27 +62,62 @@ export interface WorkerEvents {
 }
 
 const REQUEST_EVENTS = ['requestSuccess', 'requestFailure', 'requestRetry', 'requestRevoked'] as const;
+const BATCH_EVENTS = ['batchStart', 'batchIsolate', 'batchSuccess', 'batchFailure', 'batchEnd'] as const;
+const EVENT_NAMES: readonly (keyof WorkerEvents)[] = [...BATCH_EVENTS, ...REQUEST_EVENTS, 'error'];
+
+/** Hears one kind of event. Its `this` is the worker. */
+export type Listener<Name extends keyof WorkerEvents> = (this: Worker, event: WorkerEvents[Name][0]) => unknown;
+
+/** The listeners of `app.on()`, which hear every worker of the app. */
+export class AppListeners {
+  // A list is replaced and never changed, so a listener may remove itself while the list is being called.
+  readonly #byName = new Map<string, readonly Listener<never>[]>(EVENT_NAMES.map((name) => [name, []]));
+
+  of(name: keyof WorkerEvents): readonly Listener<never>[] {
+    return this.#byName.get(name) ?? [];
+  }
+
+  add(name: keyof WorkerEvents, listener: Listener<never>): void {
+    this.#check('app.on()', name, listener);
+    this.#byName.set(name, [...this.of(name), listener]);
+  }
+
+  /** A listener that was added twice must be removed twice, as with an `EventEmitter`. */
+  remove(name: keyof WorkerEvents, listener: Listener<never>): void {
+    this.#check('app.off()', name, listener);
+    const at = this.of(name).lastIndexOf(listener);
+    if (at >= 0) this.#byName.set(name, this.of(name).toSpliced(at, 1));
+  }
+
+  #check(where: string, name: string, listener: unknown): void {
+    if (!this.#byName.has(name)) {
+      const hint = suggest(String(name), EVENT_NAMES) ?? `The events are ${EVENT_NAMES.join(', ')}.`;
+      throw new OptionError(`${where}: unknown event "${String(name)}". ${hint}`);
+    }
+    checkValue(
+      where,
+      'the listener',
+      listener,
+      is('a function', (value) => typeof value === 'function'),
+    );
+  }
+}
 
 /** Emits a worker's events, so that no listener can harm a batch. */
 export class Events {
   constructor(
     private readonly emitter: EventEmitter<WorkerEvents>,
+    private readonly appListeners: AppListeners,
     private readonly logger: Logger,
   ) {}
 
   isHeard(name: keyof WorkerEvents): boolean {
-    return this.emitter.listenerCount(name) > 0;
+    return this.emitter.listenerCount(name) > 0 || this.appListeners.of(name).length > 0;
   }
 
   emit<Name extends keyof WorkerEvents>(name: Name, event: WorkerEvents[Name][0]): void {
-    for (const listener of (this.emitter as EventEmitter).rawListeners(name)) {
-      try {
-        const returned = listener.call(this.emitter, event);
-        if (returned instanceof Promise) returned.catch((error) => this.#logListener(name, error));
-      } catch (error) {
-        this.#logListener(name, error);
-      }
-    }
+    for (const listener of (this.emitter as EventEmitter).rawListeners(name)) this.#call(name, listener, event);
+    for (const listener of this.appListeners.of(name)) this.#call(name, listener, event);
   }
 
   /** Reports a fault of the worker's own. */
@@ -110,6 +147,15 @@ export class Events {
       } else if (outcome.kind === 'revoked') {
         this.emit('requestRevoked', Object.assign(request, { error: outcome.error }));
       }
+    }
+  }
+
+  #call(name: string, listener: CallableFunction, event: unknown): void {
+    try {
+      const returned = Reflect.apply(listener, this.emitter, [event]);
+      if (returned instanceof Promise) returned.catch((error) => this.#logListener(name, error));
+    } catch (error) {
+      this.#logListener(name, error);
     }
   }
 

@@ -9,7 +9,7 @@ import { NoReplyError } from '../broker/faults.js';
 import type { Broker } from '../store/broker.js';
 import type { StuckBatch } from '../store/snapshot.js';
 import { BufferingConsumer } from './buffering-consumer.js';
-import { Events, type WorkerEvents } from './events.js';
+import { type AppListeners, Events, type WorkerEvents } from './events.js';
 import type { HeartbeatReply } from './lease-thread.js';
 import { Leases } from './leases.js';
 import { LoopWatch } from './loop-watch.js';
@@ -20,6 +20,7 @@ import { Memory, Slots, Suspects } from './slots.js';
 /** What a worker needs from its app. */
 export interface WorkerHost {
   readonly broker: Broker;
+  readonly listeners: AppListeners;
   /** The tasks to serve, as they stand now. */
   tasks(): Definition[];
   services(context: ServiceContext): Promise<Service[]>;
@@ -82,7 +83,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
       id: this.id,
       leaseMs: settings.leaseMs,
       broker: host.broker,
-      events: new Events(this, host.broker.settings.logger),
+      events: new Events(this, host.listeners, host.broker.settings.logger),
       slots: new Slots(settings.concurrency, memory),
       memory,
       suspects: new Suspects(),
