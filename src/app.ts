@@ -8,8 +8,10 @@ import type { BatchesOptions, TaskOptions } from './batch/options.js';
 import { aboutLimit, defineLimit, type LimitOptions, limitName } from './batch/rates.js';
 import type { Schema, SchemaInputs, SchemaOutputs } from './batch/schema.js';
 import type { CallOptions } from './client/call.js';
+import { CloseHooks } from './client/close-hooks.js';
 import { EagerTransport } from './client/eager.js';
 import { Limit } from './client/limit.js';
+import { AppMiddleware, type Middleware } from './client/middleware.js';
 import { PendingCalls } from './client/pending-calls.js';
 import type { AsyncResult } from './client/results.js';
 import { TaskClient, type TaskContext } from './client/task-client.js';
@@ -45,6 +47,8 @@ export class App {
   readonly #workers = new Set<Worker>();
   readonly #pending = new PendingCalls();
   readonly #listeners = new AppListeners();
+  readonly #middleware = new AppMiddleware();
+  readonly #closeHooks = new CloseHooks();
   readonly #logger: AppLogger;
   #closing: Promise<void> | undefined;
 
@@ -85,6 +89,18 @@ export class App {
   /** Removes a listener that `on()` added. */
   off<Name extends keyof WorkerEvents>(event: Name, listener: Listener<Name>): this {
     this.#listeners.remove(event, listener);
+    return this;
+  }
+
+  /** Adds middleware around each call, each handler, or both, of all the app's tasks. The first added is outermost. */
+  use(middleware: Middleware): this {
+    this.#middleware.add(middleware);
+    return this;
+  }
+
+  /** Adds a function that `close()` awaits once the workers have stopped, the last added first. It may still call tasks. */
+  onClose(fn: () => unknown): this {
+    this.#closeHooks.add(fn);
     return this;
   }
 
@@ -227,8 +243,13 @@ export class App {
     await this.#broker?.connection.connect();
   }
 
-  /** Stops the app's workers, finishes its pending writes, and lets the process exit. */
+  /**
+   * Stops the app's workers, awaits the `onClose()` functions, finishes its pending writes, and lets the process exit.
+   * If one of those functions fails, it still does all that, and then rejects.
+   */
   close(): Promise<void> {
+    // An `onClose()` function may close a framework that in turn closes this app, and must not wait for itself.
+    if (this.#closeHooks.isInside) return Promise.resolve();
     this.#closing ??= this.#close();
     return this.#closing;
   }
@@ -236,10 +257,13 @@ export class App {
   async #close(): Promise<void> {
     // Workers stop first, since their handlers may still send requests.
     await Promise.all([...this.#workers].map((worker) => worker.stop()));
+    // A call may still be reading from what a hook closes, and a hook may make calls of its own.
     await this.#pending.finish(this.#settings.sendTimeoutMs);
+    if (await this.#closeHooks.run()) await this.#pending.finish(this.#settings.sendTimeoutMs);
     await Promise.all([...this.#transports.values()].map((transport) => transport.drain()));
     for (const transport of this.#transports.values()) transport.close();
     this.#broker?.close();
+    this.#closeHooks.rethrow();
   }
 
   async #services(context: ServiceContext): Promise<Service[]> {
@@ -268,8 +292,16 @@ export class App {
 
   #contextOf(name: string): TaskContext {
     const { timezone, resultExpiresMs } = this.#settings;
-    const [broker, transport, pending, logger] = [this.#broker, this.#transportOf(name), this.#pending, this.#logger];
-    return { broker, transport, timezone, resultExpiresMs, logger, pending, onHandler: () => this.#refreshWorkers() };
+    return {
+      broker: this.#broker,
+      transport: this.#transportOf(name),
+      timezone,
+      resultExpiresMs,
+      logger: this.#logger,
+      pending: this.#pending,
+      middleware: this.#middleware,
+      onHandler: () => this.#refreshWorkers(),
+    };
   }
 
   readonly #transportOf = (name: string): Transport => {

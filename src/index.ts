@@ -24,6 +24,7 @@ export {
   WorkerLostError,
 } from './batch/errors.js';
 export type { Logger } from './batch/logger.js';
+export type { BatchMiddleware } from './batch/middleware.js';
 export type { BatchesOptions, TaskOptions } from './batch/options.js';
 export type { Priority } from './batch/priority.js';
 export type { LimitOptions, Rate, RateOptions, SharedLimit } from './batch/rates.js';
@@ -44,6 +45,7 @@ export type { Call, CallOptions } from './client/call.js';
 export { Campaign, type CampaignOptions, type CampaignPage, type CampaignSummary } from './client/campaign.js';
 export { type DeadLetter, type DeadLetterPage, type DeadLetterSelection, DeadLetters } from './client/dead-letters.js';
 export { Limit, type LimitStatus, type WindowStatus } from './client/limit.js';
+export type { Middleware, OutgoingCall, SendMiddleware, SentCall } from './client/middleware.js';
 export { AsyncResult, GroupResult, type Progress } from './client/results.js';
 export { SendError } from './client/send-error.js';
 export type { FlushRule, HistoryPoint, KeyRest, Rest, TaskStats, TaskStatus, WorkerStatus } from './client/status.js';

@@ -1,5 +1,6 @@
 import { anything, type Check, type Checked, checkOptions, checkValue, flag, is, wholeNumber } from './check.js';
 import { aboutTask, OptionError } from './errors.js';
+import type { HandlerCall } from './handler-call.js';
 import { priorityRank } from './priority.js';
 import { checkRateLimit, checkRates, type LimitDefinition, type Rates } from './rates.js';
 import type { Batch, Request, RequestData } from './request.js';
@@ -38,6 +39,8 @@ export interface Definition {
   readonly schema: readonly Schema[] | undefined;
   readonly resultSchema: Schema | undefined;
   handler?: (requests: Request[], batch: Batch) => unknown;
+  /** Takes the place of `handler` once the app has batch middleware. */
+  wrappedHandler?: (call: HandlerCall, batch: Batch) => unknown;
 }
 
 const MIB = 1024 * 1024;

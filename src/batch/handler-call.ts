@@ -16,6 +16,8 @@ export class HandlerCall {
   requests: OpenRequest[] = [];
   /** Results that are still being checked against `resultSchema`. */
   checks: Promise<unknown> | undefined;
+  /** The requests that have an outcome. It is kept only for middleware, and only until all are withdrawn. */
+  #closed: Set<OpenRequest> | undefined;
   #isOver = false;
   #hasComplained = false;
 
@@ -54,6 +56,13 @@ export class HandlerCall {
     this.requests = valid;
   }
 
+  /** Gives a function that lists the requests which have no outcome yet. Call it before any request has one. */
+  watchOpen(): () => OpenRequest[] {
+    const closed = new Set<OpenRequest>();
+    this.#closed = closed;
+    return () => (this.#closed ? this.requests.filter((request) => !closed.has(request)) : []);
+  }
+
   resolve(request: OpenRequest, value: unknown): void {
     const envelope = this.#close(request);
     if (!envelope) return;
@@ -87,6 +96,7 @@ export class HandlerCall {
   /** Takes the open requests away from the handler. What it says of them from now on is ignored. */
   withdraw(): Envelope[] {
     const open = [];
+    this.#closed = undefined;
     for (const request of this.requests) {
       const envelope = OpenRequest.close(request);
       if (envelope) open.push(envelope);
@@ -120,6 +130,7 @@ export class HandlerCall {
         { task: this.name, id: request.id },
       );
     }
+    this.#closed?.add(request);
     return OpenRequest.close(request);
   }
 }

@@ -170,7 +170,9 @@ export class BatchRun {
     try {
       if (!task.handler) throw new OptionError(`${task.where} has no handler in this process. Call handle() first.`);
       // The handler gets its own array, which it may sort or empty.
-      this.returned = await task.handler([...call.requests], this.#batch);
+      this.returned = await (task.wrappedHandler
+        ? task.wrappedHandler(call, this.#batch)
+        : task.handler([...call.requests], this.#batch));
       this.#reportAll(call.end(), call.defaultOutcome);
     } catch (error) {
       this.failed ??= { error };

@@ -113,11 +113,23 @@ export class CallEncoder {
 
   /** @param trace The caller's trace context. */
   encode(args: unknown, options?: unknown, trace?: Extras['trace']): Prepared {
-    if (!Array.isArray(args)) throw new OptionError(`${this.#argsSubject} must be an array, as in [first, second].`);
+    if (!Array.isArray(args)) throw this.#notAnArray();
     const encoded = encodeValue(args, this.#argsSubject);
     const request = options === undefined ? this.#plain(encoded, trace) : this.#withOptions(encoded, options, trace);
     checkSize(request.line, this.#maxBytes, this.#requestSubject);
     return request;
+  }
+
+  /** Refuses a call that copying it for middleware would make look right, such as one with a `Map` as its headers. */
+  checkShape(args: unknown, options: unknown): void {
+    if (!Array.isArray(args)) throw this.#notAnArray();
+    if (options === undefined) return;
+    const { headers } = checkOptions(this.#where, options, this.#checks, HINTS);
+    if (headers) encodeValue(headers, `${this.#where}: headers`);
+  }
+
+  #notAnArray(): OptionError {
+    return new OptionError(`${this.#argsSubject} must be an array, as in [first, second].`);
   }
 
   #plain(args: string, trace: Extras['trace']): Prepared {

@@ -1,3 +1,4 @@
+import { outsideCaller } from '../batch/async-context.js';
 import type { Broker } from '../store/broker.js';
 import {
   type CampaignAction,
@@ -79,8 +80,8 @@ export class RedisCampaigns implements CampaignTransport {
   watch(name: string, wake: () => void): () => void {
     const { subscriber } = this.broker;
     const channel = this.store.base + KEYS.campaignsChannel;
-    // Without notifications, a wait still polls.
-    if (this.waits.isEmpty) subscriber.listen(channel, this.waits.wake).catch(() => {});
+    // Without notifications, a wait still polls. This may open the connection that wakes the app's workers.
+    if (this.waits.isEmpty) outsideCaller(() => subscriber.listen(channel, this.waits.wake)).catch(() => {});
     const remove = this.waits.add(name, wake);
     return () => {
       remove();

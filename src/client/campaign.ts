@@ -125,7 +125,8 @@ export class Campaign<Args extends unknown[] = unknown[], Value = unknown> {
     const [source, task, campaign] = [this.#source, this.#task, this.#spec];
     this.#encoder ??= new CallEncoder(source.taskName, task, this.#context.timezone, campaign.name);
     const sent = { accepted: 0, duplicates: 0 };
-    const adding = sendMany({ source, encoder: this.#encoder, task, campaign }, values, toCall, {
+    const sender = { source, encoder: this.#encoder, task, campaign, middleware: this.#context.middleware };
+    const adding = sendMany(sender, values, toCall, {
       add(requests, duplicates) {
         sent.accepted += requests.length - duplicates.length;
         sent.duplicates += duplicates.length;

@@ -1,3 +1,4 @@
+import { outsideCaller } from '../batch/async-context.js';
 import { decodeValue } from '../batch/codec.js';
 import { deferred } from '../batch/deferred.js';
 import type { Definition } from '../batch/definition.js';
@@ -150,10 +151,11 @@ export async function runHere(task: Definition, envelopes: readonly Envelope[], 
     isolate: (_: Envelope, work: () => Promise<void>): Promise<void> => work(),
   };
   const batches = task.groupBy
-    ? await groupByKey(task, envelopes, host.report, logger)
+    ? await outsideCaller(() => groupByKey(task, envelopes, host.report, logger))
     : [[undefined, envelopes] as const];
   for (const [key, batch] of batches) {
-    await new BatchRun(task, { id: `local.${batch[0]?.id}`, key, trigger: 'manual', envelopes: batch }, host).run();
+    const run = new BatchRun(task, { id: `local.${batch[0]?.id}`, key, trigger: 'manual', envelopes: batch }, host);
+    await outsideCaller(() => run.run());
   }
   return outcomes;
 }

@@ -1,3 +1,4 @@
+import { outsideCaller } from '../batch/async-context.js';
 import { aboutTask, ClosedError, ResultExpiredError } from '../batch/errors.js';
 import { NoReplyError } from '../broker/faults.js';
 import type { Broker } from '../store/broker.js';
@@ -42,7 +43,8 @@ export class ResultWatch {
       if (!group.get(id)?.watchers.push(watcher)) group.set(id, { watchers: [watcher] });
       this.#stale.add(id);
     }
-    this.#poller ??= this.#listen();
+    // This may open the connection that wakes the app's workers.
+    this.#poller ??= outsideCaller(() => this.#listen());
     void this.#read();
     return () => {
       for (const id of ids) this.#remove(id, (other) => other === watcher);

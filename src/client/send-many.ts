@@ -1,10 +1,13 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { deferred } from '../batch/deferred.js';
 import type { Definition } from '../batch/definition.js';
+import { readCampaignName } from '../batch/envelope.js';
 import { OptionError } from '../batch/errors.js';
 import { validateArgs } from '../batch/schema.js';
 import { captureTrace } from '../batch/tracing.js';
 import { type CampaignSpec, refusalError } from '../store/campaigns.js';
 import type { Call, CallEncoder, CallOptions, Prepared } from './call.js';
+import type { AppMiddleware, SentCall } from './middleware.js';
 import { CALL_COUNT, CALL_LENGTH } from './producer.js';
 import { GroupResult } from './results.js';
 import { overriding, type ResultSource, slotLender } from './wait.js';
@@ -15,6 +18,7 @@ interface Sender {
   readonly encoder: CallEncoder;
   readonly task: Definition | undefined;
   readonly campaign?: CampaignSpec;
+  readonly middleware: AppMiddleware;
 }
 
 /** Keeps what a caller is to be told of the requests that it sent. */
@@ -52,8 +56,9 @@ export async function sendMany<Item, Result>(
   toCall: (value: Item, index: number) => Call,
   tally: Tally<Result>,
 ): Promise<Result> {
-  const { source, encoder, task, campaign } = sender;
-  const bulk = new BulkSend(sender, tally);
+  const { source, encoder, task, campaign, middleware } = sender;
+  const wrapped = middleware.send && new WrappedSend(sender, tally);
+  const bulk = wrapped ? wrapped.bulk : new BulkSend(sender, tally);
 
   const addAll = async (): Promise<void> => {
     const trace = captureTrace();
@@ -63,6 +68,10 @@ export async function sendMany<Item, Result>(
       if (!Array.isArray(call?.args)) {
         const [method, example] = [campaign ? 'add()' : 'delayMany()', '(value) => ({ args: [value] })'];
         throw new OptionError(`${source.where}: ${method} needs a function that gives each call, as in ${example}.`);
+      }
+      if (wrapped) {
+        await wrapped.add(call);
+        continue;
       }
       const request = encoder.encode(call.args, optionsOf(call), trace);
       if (task?.schema) await validateArgs(task.schema, call.args, source.where);
@@ -74,7 +83,7 @@ export async function sendMany<Item, Result>(
 
   try {
     // What came before a bad value is sent, since a stream cannot give it again.
-    await addAll().finally(() => bulk.finish());
+    await addAll().finally(() => (wrapped ?? bulk).finish());
   } catch (error) {
     if (error instanceof Error) Reflect.defineProperty(error, 'sent', { value: tally.result(), configurable: true });
     throw error;
@@ -103,7 +112,8 @@ class BulkSend {
 
   constructor(
     private readonly sender: Sender,
-    private readonly tally: Tally<unknown>,
+    private readonly tally: Pick<Tally<unknown>, 'add'>,
+    private readonly onFailure?: (error: unknown) => void,
   ) {}
 
   /** Adds a request. If this gives true, await `flush()` before adding more. */
@@ -127,8 +137,9 @@ class BulkSend {
     this.#nudge = undefined;
     if (this.#filling.length === 0) return;
     this.#inFlight = this.send(this.#filling);
-    this.#inFlight.catch(() => {
+    this.#inFlight.catch((error) => {
       this.#hasFailed = true;
+      this.onFailure?.(error);
     });
     this.#filling = [];
     this.#fillingLength = 0;
@@ -156,5 +167,81 @@ class BulkSend {
       const endLoan = slotLender.getStore()?.lend(source.taskName);
       await sleep(waitMs).finally(endLoan);
     }
+  }
+}
+
+// One call to Redis is in flight and another fills. The third is for middleware that is slow after `next()`.
+const MOST_UNFINISHED = 3 * CALL_COUNT;
+
+/**
+ * Sends a long run of calls through middleware. A call starts once the one before it is queued, which keeps them in
+ * order. Its `next()` resolves only when Redis has it, so many calls are inside their middleware at once.
+ */
+class WrappedSend {
+  readonly bulk: BulkSend;
+  /** The calls that are queued or in flight. */
+  readonly #unanswered = new Map<Prepared, { resolve(sent: SentCall): void; reject(error: unknown): void }>();
+  /** The calls whose middleware has not returned, oldest first. None of these promises rejects. */
+  readonly #unfinished = new Set<Promise<void>>();
+  #failure: { error: unknown } | undefined;
+  #sendFailure: { error: unknown } | undefined;
+
+  constructor(
+    private readonly sender: Sender,
+    tally: Tally<unknown>,
+  ) {
+    const add: Tally<unknown>['add'] = (requests, duplicates) => {
+      tally.add(requests, duplicates);
+      const duplicateAt = new Set(duplicates);
+      for (const [at, request] of requests.entries()) {
+        this.#unanswered.get(request)?.resolve({ id: request.id, duplicate: duplicateAt.has(at) });
+        this.#unanswered.delete(request);
+      }
+    };
+    this.bulk = new BulkSend(sender, { add }, (error) => {
+      this.#sendFailure = { error };
+      for (const { reject } of this.#unanswered.values()) reject(error);
+      this.#unanswered.clear();
+    });
+  }
+
+  /** Resolves when the next call may start. It rejects once the middleware of any call has failed. */
+  async add(call: Call): Promise<void> {
+    this.#throwFailure();
+    const { source, encoder, task, campaign, middleware } = this.sender;
+    const { promise: queued, resolve: onQueued } = deferred<boolean>();
+    const deliver = async (args: unknown[], options: CallOptions): Promise<SentCall> => {
+      const request = encoder.encode(args, options, captureTrace());
+      if (task?.schema) await validateArgs(task.schema, args, source.where);
+      if (this.#sendFailure) throw this.#sendFailure.error;
+      onQueued(this.bulk.add(request));
+      return new Promise((resolve, reject) => this.#unanswered.set(request, { resolve, reject }));
+    };
+    const end = (): void => {
+      this.#unfinished.delete(finished);
+      onQueued(false);
+    };
+    const to = { task: source.taskName, campaign: campaign && readCampaignName(campaign.name), encoder };
+    const finished = middleware.sendThrough(to, call.args, optionsOf(call), deliver).then(end, (error) => {
+      this.#failure ??= { error };
+      end();
+    });
+    this.#unfinished.add(finished);
+    // If Redis fails, the middleware hears of it, and what that then throws is the caller's error.
+    if (await queued) await this.bulk.flush().catch(() => Promise.all(this.#unfinished));
+    if (this.#unfinished.size >= MOST_UNFINISHED) await this.#unfinished.values().next().value;
+    this.#throwFailure();
+  }
+
+  /** Resolves once Redis has all that was added, and all middleware has returned. */
+  async finish(): Promise<void> {
+    const sending = this.bulk.finish();
+    await Promise.allSettled([sending, ...this.#unfinished]);
+    this.#throwFailure();
+    await sending;
+  }
+
+  #throwFailure(): void {
+    if (this.#failure) throw this.#failure.error;
   }
 }

@@ -14,6 +14,7 @@ import type { TaskStore } from '../store/task-store.js';
 import { type Call, CallEncoder, type CallOptions, looksGenerated, requestId } from './call.js';
 import { Campaign, type CampaignOptions, type CampaignPage, listCampaigns } from './campaign.js';
 import { DeadLetters } from './dead-letters.js';
+import type { AppMiddleware } from './middleware.js';
 import type { PendingCalls } from './pending-calls.js';
 import { queueFull } from './producer.js';
 import { AsyncResult, type GroupResult } from './results.js';
@@ -32,6 +33,7 @@ export interface TaskContext {
   readonly resultExpiresMs: number;
   readonly logger: Logger;
   readonly pending: PendingCalls;
+  readonly middleware: AppMiddleware;
   /** Called when the task is given its handler. */
   onHandler(): void;
 }
@@ -79,7 +81,14 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
   }
 
   /** Sends a request with options, and resolves once Redis has it. */
-  async applyAsync(args: Args, options?: CallOptions): Promise<AsyncResult<Value>> {
+  applyAsync(args: Args, options?: CallOptions): Promise<AsyncResult<Value>> {
+    const { middleware, pending } = this.#context;
+    if (!middleware.send) return this.#send(args, options);
+    const to = { task: this.name, encoder: this.#encoder };
+    return pending.trackOpenEnded(middleware.sendThrough(to, args, options, (...call) => this.#send(...call)));
+  }
+
+  async #send(args: unknown[], options: CallOptions | undefined): Promise<AsyncResult<Value>> {
     const request = this.#encoder.encode(args, options, captureTrace());
     const schema = this.#definition?.schema;
     if (schema) await this.#context.pending.trackOpenEnded(validateArgs(schema, args, this.#source.where));
@@ -97,7 +106,8 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     values: Iterable<Item> | AsyncIterable<Item>,
     toCall: (value: Item, index: number) => Call<Args>,
   ): Promise<GroupResult<Value>> {
-    const sender = { source: this.#source, encoder: this.#encoder, task: this.#definition };
+    const { middleware } = this.#context;
+    const sender = { source: this.#source, encoder: this.#encoder, task: this.#definition, middleware };
     return this.#context.pending.trackOpenEnded(sendMany(sender, values, toCall, groupTally<Value>(this.#source)));
   }
 

@@ -1,6 +1,8 @@
 import type { Definition } from '../batch/definition.js';
 import { Envelope, readySince } from '../batch/envelope.js';
 import { OptionError } from '../batch/errors.js';
+import type { HandlerCall } from '../batch/handler-call.js';
+import { runBatchMiddleware } from '../batch/middleware.js';
 import type { Batch, Request, RequestData } from '../batch/request.js';
 import type { Result } from '../store/results.js';
 import { ruleOf } from '../store/rule.js';
@@ -32,6 +34,9 @@ export type TaskFunction<Args extends unknown[] = unknown[], Value = unknown> = 
   this: TaskThis<Args>,
   ...args: Args
 ) => Value | Promise<Value>;
+
+type Handler = NonNullable<Definition['handler']>;
+type WrappedHandler = NonNullable<Definition['wrappedHandler']>;
 
 /** A task whose options this process has. */
 export class DefinedTask<Args extends unknown[] = unknown[], Value = unknown> extends TaskClient<Args, Value> {
@@ -65,14 +70,25 @@ export class DefinedTask<Args extends unknown[] = unknown[], Value = unknown> ex
     return outcomes.map(toResult) as Result<Value>[];
   }
 
-  /** @internal */
-  protected setHandler(given: unknown, handler: Definition['handler']): this {
+  /**
+   * @param wrapped Does the work of `handler` when the app has batch middleware.
+   * @internal
+   */
+  protected setHandler(given: unknown, handler: Handler, wrapped: WrappedHandler): this {
     const { where } = this.#definition;
     if (typeof given !== 'function') throw new OptionError(`${where}: the handler must be a function.`);
     if (this.#definition.handler) throw new OptionError(`${where} already has a handler.`);
     this.#definition.handler = handler;
+    this.#context.middleware.whenWrapping(() => {
+      this.#definition.wrappedHandler = wrapped;
+    });
     this.#context.onHandler();
     return this;
+  }
+
+  /** @internal */
+  protected throughMiddleware(call: HandlerCall, batch: Batch, handler: Handler): Promise<unknown> {
+    return runBatchMiddleware(this.#context.middleware.batch, this.#definition.where, call, batch, handler);
   }
 }
 
@@ -88,7 +104,8 @@ export class Batches<
 > extends DefinedTask<Args, Value> {
   /** Gives a declared task its handler. Only a worker's module needs to. */
   handle(handler: BatchHandler<Received, Given>): this {
-    return this.setHandler(handler, handler as Definition['handler']);
+    const bare = handler as Handler;
+    return this.setHandler(handler, bare, (call, batch) => this.throughMiddleware(call, batch, bare));
   }
 }
 
@@ -101,9 +118,17 @@ export class Task<
 > extends DefinedTask<Args, Value> {
   /** Gives a declared task its function. Only a worker's module needs to. */
   handle(fn: TaskFunction<Received, Given>): this {
-    return this.setHandler(fn, async (requests, batch) => {
+    const bare: Handler = async (requests, batch) => {
       const request = requests[0] as Request;
       const value = await (fn as TaskFunction).apply(new PlainThis(request, batch), request.args);
+      request.resolve(value);
+      return value;
+    };
+    // The request is resolved only after the middleware, which may still fail it, as when a commit fails.
+    return this.setHandler(fn, bare, async (call, batch) => {
+      const request = call.requests[0] as Request;
+      const apply = (): unknown => (fn as TaskFunction).apply(new PlainThis(request, batch), request.args);
+      const value = await this.throughMiddleware(call, batch, apply);
       request.resolve(value);
       return value;
     });

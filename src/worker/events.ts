@@ -1,9 +1,10 @@
 import type { EventEmitter } from 'node:events';
+import { outsideCaller } from '../batch/async-context.js';
 import { checkValue, is, suggest } from '../batch/check.js';
 import type { Envelope } from '../batch/envelope.js';
-import { asError, ClosedError, OptionError } from '../batch/errors.js';
+import { aboutTask, asError, ClosedError, OptionError, recordError } from '../batch/errors.js';
 import type { Logger } from '../batch/logger.js';
-import type { Trigger } from '../batch/request.js';
+import { isRetry, type Trigger } from '../batch/request.js';
 import type { Settlement } from '../store/settlement.js';
 import type { Worker } from './worker.js';
 
@@ -129,9 +130,25 @@ export class Events {
     else this.logger.error(`${error.name}: ${error.message}`, { error });
   };
 
+  /** Tells of a handler that threw or ran past its time limit. If nobody listens, it logs one line. */
+  batchFailed(event: WorkerEvents['batchFailure'][0]): void {
+    const { task, id, key, size, error } = event;
+    // Whoever runs a worker and hears `batchEnd` has its error. On the app, that event is for counting, as in metrics.
+    const isHeard = this.isHeard('batchFailure') || this.emitter.listenerCount('batchEnd') > 0;
+    this.emit('batchFailure', event);
+    if (isHeard || isRetry(error)) return;
+    const { name, message } = recordError(error);
+    const line = `${aboutTask(task)}: the handler failed on a batch of ${size}: ${name}: ${message}`;
+    this.logger.error(line, { task, batch: id, ...(key !== undefined && { key }), size, error });
+  }
+
   /** Emits an event for each outcome that has just been stored. */
-  settled(task: string, { take, envelopes, outcomes }: Settlement): void {
-    if (!REQUEST_EVENTS.some((name) => this.isHeard(name))) return;
+  settled(task: string, settlement: Settlement): void {
+    // One write stores the outcomes of several batches, and has the context of whichever handler set it off.
+    if (REQUEST_EVENTS.some((name) => this.isHeard(name))) outsideCaller(() => this.#emitOutcomes(task, settlement));
+  }
+
+  #emitOutcomes(task: string, { take, envelopes, outcomes }: Settlement): void {
     for (const [position, outcome] of outcomes.entries()) {
       const request = new RequestView(task, envelopes[position] as Envelope, take.nowMs);
       if (outcome.kind === 'success') {

@@ -53,7 +53,7 @@ export async function runBatch(
   const { counts } = take.open();
   counts[flushed.trigger] = (counts[flushed.trigger] ?? 0) + 1;
   counts.batched = (counts.batched ?? 0) + flushed.envelopes.length;
-  if (run.failed) events.emit('batchFailure', describeBatch(take, flushed, { error: asError(run.failed.error) }));
+  if (run.failed) events.batchFailed(describeBatch(take, flushed, { error: asError(run.failed.error) }));
   else if (events.isHeard('batchSuccess'))
     events.emit('batchSuccess', describeBatch(take, flushed, { value: run.returned }));
   running.splice(running.indexOf(entry), 1);

@@ -2,6 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { EventEmitter } from 'node:events';
 import { hostname } from 'node:os';
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import { outsideCaller } from '../batch/async-context.js';
 import { within } from '../batch/deferred.js';
 import type { Definition } from '../batch/definition.js';
 import { ClosedError, WorkerLostError } from '../batch/errors.js';
@@ -126,7 +127,8 @@ export class Worker extends EventEmitter<WorkerEvents> {
   /** Connects and starts taking batches. It rejects at once if Redis is away or unfit, and may then be called again. */
   async start(): Promise<void> {
     if (this.#stopping) throw new ClosedError('a worker that was stopped cannot start again. Make a new one.');
-    this.#starting ??= this.#start().catch(async (error) => {
+    // Handlers inherit the context of the timers and connections that are made here.
+    this.#starting ??= outsideCaller(() => this.#start()).catch(async (error) => {
       await this.#shutDown();
       this.#consumers.clear();
       this.#starting = undefined;
@@ -151,6 +153,10 @@ export class Worker extends EventEmitter<WorkerEvents> {
    * @internal
    */
   refresh(): void {
+    outsideCaller(() => this.#refresh());
+  }
+
+  #refresh(): void {
     // One that has not started, or fails to, reads them all when it does.
     const started = this.#starting?.then(
       () => true,
