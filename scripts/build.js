@@ -6,14 +6,24 @@ import { createRequire } from 'node:module';
 import { tmpdir } from 'node:os';
 import { dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
+import { addCommonJs, addLeaseSource, addNotices } from './build/bundles.js';
+import { filesUnder, write } from './build/files.js';
+import { addTypes } from './build/types.js';
 import { bundleLua } from './bundle-lua.js';
 
 const root = join(import.meta.dirname, '..');
 const dist = join(root, 'dist');
-const tsc = join(dirname(createRequire(import.meta.url).resolve('typescript/package.json')), 'bin/tsc');
+const { resolve } = createRequire(import.meta.url);
+const tsc = join(dirname(resolve('typescript/package.json')), 'bin/tsc');
 const PAGE = 'dashboard/page';
 const COMMAND = join('cli', 'main.js');
 const LUA_FOLDERS = ['store', 'celery'];
+/** The package's entry points: for the name of each in dist/cjs/, its compiled module. */
+const ENTRIES = Object.fromEntries(
+  Object.entries({ index: 'index.js', dashboard: 'dashboard/index.js', metrics: 'metrics/index.js' }).filter(
+    ([, file]) => fs.existsSync(join(root, 'src', dirname(file))),
+  ),
+);
 const UNFINISHED = '.unfinished';
 
 /** Compiles the library and the dashboard's browser code side by side, and exits if either has an error. */
@@ -40,9 +50,17 @@ async function addLua(library) {
   );
 }
 
-function filesUnder(folder) {
-  const isFile = (name) => fs.statSync(join(folder, name), { throwIfNoEntry: false })?.isFile();
-  return fs.readdirSync(folder, { recursive: true }).filter(isFile);
+/** Adds the module that src/dashboard/page-files.d.ts describes. */
+function addPage(library, browser) {
+  const isServed = (name) => !/\.(ts|json)$/.test(name);
+  const paths = [join(browser, PAGE), join(root, 'src', PAGE)].flatMap((folder) =>
+    filesUnder(folder)
+      .filter(isServed)
+      .map((name) => [name, join(folder, name)]),
+  );
+  paths.push(['uplot.js', resolve('uplot/dist/uPlot.iife.min.js')], ['uplot.css', resolve('uplot/dist/uPlot.min.css')]);
+  const files = Object.fromEntries(paths.map(([name, path]) => [name, fs.readFileSync(path, 'utf8')]));
+  write(join(library, 'dashboard/page-files.js'), `export const pageFiles = ${JSON.stringify(files, null, 2)};\n`);
 }
 
 /** Makes dist/ match a folder. A running program may be loading from it, so a file is replaced whole or not at all. */
@@ -65,13 +83,16 @@ function publish(folder) {
 if (process.argv.includes('--check')) {
   await compile(['--noEmit'], ['--noEmit']);
 } else {
-  const stage = fs.mkdtempSync(join(tmpdir(), 'sheaf-build-'));
+  const stage = fs.realpathSync(fs.mkdtempSync(join(tmpdir(), 'sheaf-build-')));
   process.on('exit', () => fs.rmSync(stage, { recursive: true, force: true }));
   const [library, browser] = [join(stage, 'library'), join(stage, 'browser')];
+  // The compiled files find their dependencies through this link.
+  fs.symlinkSync(join(root, 'node_modules'), join(stage, 'node_modules'), 'junction');
   await compile(['--outDir', library], ['--outDir', browser]);
-  fs.cpSync(join(browser, PAGE), join(library, PAGE), { recursive: true });
-  const isStatic = (path) => !/\.(ts|json)$/.test(path);
-  fs.cpSync(join(root, 'src', PAGE), join(library, PAGE), { recursive: true, filter: isStatic });
+  addPage(library, browser);
   await addLua(library);
+  const copied = [...(await addLeaseSource(library)), ...(await addCommonJs(library, ENTRIES))];
+  addNotices(library, [...copied, resolve('uplot')]);
+  addTypes(library, ENTRIES);
   publish(library);
 }

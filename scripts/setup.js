@@ -7,8 +7,8 @@ function fail(message) {
   process.exit(1);
 }
 
-if (major < 20 || (major === 20 && minor < 19)) {
-  fail(`Sheaf needs Node 20.19 or later, and this is Node ${process.versions.node}.`);
+if (!((major === 20 && minor >= 19) || (major === 22 && minor >= 12) || major > 22)) {
+  fail(`Sheaf needs Node 20.19 or a later 20, or 22.12 or later, and this is Node ${process.versions.node}.`);
 }
 
 import('./setup/steps.js').then((steps) => steps.setUp()).catch((error) => fail(error.message));

@@ -1,4 +1,4 @@
-import { inspect } from 'node:util';
+import { inspect, types } from 'node:util';
 import { closest, distance } from 'fastest-levenshtein';
 import { OptionError } from './errors.js';
 
@@ -99,7 +99,7 @@ function listOptions(checks: object): string {
 
 function describe(value: unknown): string {
   // An object is not spelt out, since it may hold a password.
-  if (typeof value === 'object' && value !== null && !(value instanceof Date)) {
+  if (typeof value === 'object' && value !== null && !types.isDate(value)) {
     return Array.isArray(value) ? 'this array' : 'this object';
   }
   return inspect(value, { maxStringLength: 60 });

@@ -1,3 +1,4 @@
+import { types } from 'node:util';
 import { EncodeError } from './errors.js';
 
 // A value is stored as plain JSON where JSON keeps it whole, which is nearly always. Otherwise it is stored as "~"
@@ -73,17 +74,12 @@ class Inspection {
   }
 
   #visitObject(value: object, depth: number): void {
-    if (value instanceof Date || value instanceof Uint8Array) {
-      if (value instanceof Date && Number.isNaN(value.getTime())) throw unsendable('an invalid Date', 'null');
-      this.needsTags = true;
-      this.#spend('["date",0],'.length + (value instanceof Date ? 0 : Math.ceil((value.length * 4) / 3)));
+    const isArray = Array.isArray(value);
+    if (!isArray && !isPlain(value)) {
+      this.#visitInstance(value);
       return;
     }
     if (depth > MAX_DEPTH) throw new Refusal(`is more than ${MAX_DEPTH} levels deep. Flatten it`);
-    const isArray = Array.isArray(value);
-    if (!isArray && !isPlain(value)) {
-      throw unsendable(`a ${value.constructor?.name || 'class'} instance`, 'its id or a plain object');
-    }
     this.#spend('[,'.length);
     let step: string | number = 0;
     try {
@@ -103,6 +99,18 @@ class Inspection {
       }
       throw error;
     }
+  }
+
+  #visitInstance(value: object): void {
+    if (isDate(value)) {
+      if (Number.isNaN(value.getTime())) throw unsendable('an invalid Date', 'null');
+      this.#spend('["date",0],'.length);
+    } else if (types.isUint8Array(value)) {
+      this.#spend('["date",0],'.length + Math.ceil((value.length * 4) / 3));
+    } else {
+      throw unsendable(`a ${value.constructor?.name || 'class'} instance`, 'its id or a plain object');
+    }
+    this.needsTags = true;
   }
 }
 
@@ -154,11 +162,10 @@ function tag(value: unknown): unknown {
   if (typeof value === 'bigint') return ['bigint', String(value)];
   if (typeof value === 'number' && !isJsonNumber(value)) return ['number', value === 0 ? '-0' : String(value)];
   if (typeof value !== 'object' || value === null) return value;
-  if (value instanceof Date) return ['date', value.getTime()];
-  if (value instanceof Uint8Array) {
-    return [Buffer.isBuffer(value) ? 'buffer' : 'bytes', Buffer.from(value).toString('base64')];
-  }
-  return Array.isArray(value) ? ['array', Array.from(value, tag)] : mapValues(value, tag);
+  if (Array.isArray(value)) return ['array', Array.from(value, tag)];
+  if (isPlain(value)) return mapValues(value, tag);
+  if (isDate(value)) return ['date', value.getTime()];
+  return [Buffer.isBuffer(value) ? 'buffer' : 'bytes', Buffer.from(value as Uint8Array).toString('base64')];
 }
 
 function untag(value: unknown): unknown {
@@ -198,9 +205,15 @@ function isJsonNumber(value: number): boolean {
   return Number.isFinite(value) && !Object.is(value, -0);
 }
 
-function isPlain(value: object): boolean {
+function isDate(value: object): value is Date {
+  // The first test is the quicker. The second passes a Date from another realm, as in a test runner's sandbox.
+  return value instanceof Date || types.isDate(value);
+}
+
+/** Whether an object is of no class. */
+export function isPlain(value: object): boolean {
   const prototype = Object.getPrototypeOf(value);
-  // The last test passes an object from another realm, as in a test runner's sandbox.
+  // The last test passes an object from another realm.
   return prototype === Object.prototype || prototype === null || prototype.constructor?.name === 'Object';
 }
 

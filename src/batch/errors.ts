@@ -95,6 +95,46 @@ export class MaxRetriesError extends SheafError {
   override name = 'MaxRetriesError';
 }
 
+/**
+ * Makes `instanceof` on each of these classes accept the errors of the same class in another copy of the library. They
+ * are given by name, because a minifier changes a class's own.
+ */
+export function recogniseAcrossCopies(classes: Record<string, { prototype: Error }>): void {
+  for (const [name, errorClass] of Object.entries(classes)) {
+    const brand = Symbol.for(`sheaf.${name}`);
+    Object.defineProperty(errorClass.prototype, brand, { value: true });
+    Object.defineProperty(errorClass, Symbol.hasInstance, {
+      value(this: unknown, value: unknown): boolean {
+        // A subclass inherits this method, and must not accept every error of its parent.
+        if (this !== errorClass) return Function.prototype[Symbol.hasInstance].call(this, value);
+        return typeof value === 'object' && value !== null && brand in value;
+      },
+    });
+  }
+}
+
+recogniseAcrossCopies({
+  CampaignError,
+  ClosedError,
+  ConnectError,
+  DecodeError,
+  EncodeError,
+  FormatError,
+  MaxRetriesError,
+  NoOutcomeError,
+  OptionError,
+  QueueFullError,
+  RedisFullError,
+  ResultExpiredError,
+  RevokedError,
+  SchemaError,
+  SheafError,
+  SupersededError,
+  TimeLimitError,
+  TimeoutError,
+  WorkerLostError,
+});
+
 /** An error as it is stored. */
 export interface ErrorRecord {
   name: string;
@@ -150,9 +190,14 @@ export function reviveError(record: ErrorRecord): Error {
   return Object.assign(new errorClass(record.message), record);
 }
 
+/** Whether a value is an `Error` of any realm. Under Jest, those of Node's own modules fail `instanceof Error`. */
+function isError(value: unknown): value is Error {
+  return value instanceof Error || types.isNativeError(value);
+}
+
 /** What was thrown, as an `Error`. */
 export function asError(thrown: unknown): Error {
-  return thrown instanceof Error ? thrown : reviveError(recordError(thrown));
+  return isError(thrown) ? thrown : reviveError(recordError(thrown));
 }
 
 /** The start of every message about one task. */

@@ -1,6 +1,6 @@
 import { anything, checkOptions } from './check.js';
 import type { Contents, Envelope } from './envelope.js';
-import { SheafError } from './errors.js';
+import { recogniseAcrossCopies, SheafError } from './errors.js';
 import type { HandlerCall } from './handler-call.js';
 import { duration, type Seconds } from './time.js';
 
@@ -68,7 +68,6 @@ export interface ThrottleOptions {
 }
 
 const RETRY_CHECKS = { error: anything, countdown: duration() };
-const RETRY_BRAND = Symbol.for('sheaf.Retry');
 
 /** Throw it from a handler to retry every open request. */
 export class Retry extends SheafError {
@@ -80,13 +79,14 @@ export class Retry extends SheafError {
     const { error, countdown } = checkOptions('Retry', options, RETRY_CHECKS);
     super('the handler asked for a retry', { cause: error });
     this.countdownMs = countdown;
-    Object.defineProperty(this, RETRY_BRAND, { value: true });
   }
 }
 
+recogniseAcrossCopies({ Retry });
+
 /** Recognises a `Retry`, even one from another copy of the library. */
 export function isRetry(thrown: unknown): thrown is Retry {
-  return typeof thrown === 'object' && thrown !== null && RETRY_BRAND in thrown;
+  return thrown instanceof Retry;
 }
 
 /** A request in the hands of one call of a handler. */

@@ -1,5 +1,7 @@
-import { DateTime, Duration, IANAZone } from 'luxon';
+import { types } from 'node:util';
+import type { DateTime, Duration } from 'luxon';
 import { type Check, is } from './check.js';
+import onDemand from './on-demand.cjs';
 
 /** A length of time: seconds, fractions allowed, or a luxon `Duration`. */
 export type Seconds = number | Duration;
@@ -17,13 +19,13 @@ const MAX_DURATION_MS = 36_500 * DAY_MS;
 
 /** Whether a value is meant as a duration, and not as an instant. */
 export function isSeconds(value: unknown): value is Seconds {
-  return typeof value === 'number' || Duration.isDuration(value);
+  return typeof value === 'number' || isDuration(value);
 }
 
 /** Accepts a duration within bounds, and gives whole milliseconds. */
 export function duration(leastMs = 0, mostMs = MAX_DURATION_MS): Check<number> {
   return (value, refuse) => {
-    const ms = Duration.isDuration(value) ? value.toMillis() : typeof value === 'number' ? value * 1000 : Number.NaN;
+    const ms = isDuration(value) ? value.toMillis() : typeof value === 'number' ? value * 1000 : Number.NaN;
     if (ms >= leastMs && ms <= mostMs) return Math.round(ms);
     return refuse(`a number of seconds or a luxon Duration, from ${leastMs / 1000} s to ${mostMs / DAY_MS} days`);
   };
@@ -41,11 +43,20 @@ export function instant(zone: string): Check<number> {
 /** Accepts the name of a time zone. */
 export const timeZone = is<string>(
   'an IANA time zone such as "Europe/Paris"',
-  (value) => typeof value === 'string' && IANAZone.isValidZone(value),
+  (value) => typeof value === 'string' && (value === 'UTC' || onDemand.luxon().IANAZone.isValidZone(value)),
 );
 
+// luxon marks its objects in this way so that any copy of it can recognise them. Reading the marks needs no copy.
+function isDuration(value: unknown): value is Duration {
+  return (value as { isLuxonDuration?: unknown } | null | undefined)?.isLuxonDuration === true;
+}
+
+function isDateTime(value: unknown): value is DateTime {
+  return (value as { isLuxonDateTime?: unknown } | null | undefined)?.isLuxonDateTime === true;
+}
+
 function instantMs(value: unknown, zone: string): number {
-  if (value instanceof Date) return value.getTime();
-  if (DateTime.isDateTime(value)) return value.toMillis();
-  return typeof value === 'string' ? DateTime.fromISO(value, { zone }).toMillis() : Number.NaN;
+  if (types.isDate(value)) return value.getTime();
+  if (isDateTime(value)) return value.toMillis();
+  return typeof value === 'string' ? onDemand.luxon().DateTime.fromISO(value, { zone }).toMillis() : Number.NaN;
 }

@@ -1,4 +1,4 @@
-import { ConnectError } from '../batch/errors.js';
+import { ConnectError, recogniseAcrossCopies } from '../batch/errors.js';
 
 /** Redis did not take a call within `sendTimeout`. */
 export class SendError extends ConnectError {
@@ -35,3 +35,5 @@ export class SendError extends ConnectError {
     }
   }
 }
+
+recogniseAcrossCopies({ SendError });

@@ -1,11 +1,10 @@
-import { readdirSync, readFileSync } from 'node:fs';
 import type { IncomingMessage, ServerResponse } from 'node:http';
-import { createRequire } from 'node:module';
-import { extname, join } from 'node:path';
+import { extname } from 'node:path';
 import { App, OptionError } from '../index.js';
 import { callApi } from './api.js';
 import { guardData, guardPage } from './guards.js';
 import { checkHandlerOptions, type DashboardOptions } from './options.js';
+import { pageFiles } from './page-files.js';
 import { failure, HttpError, json, type Reply, send } from './reply.js';
 
 /** Answers every request that it is given. It never rejects. */
@@ -59,18 +58,12 @@ function splitTarget(target = '/'): { path: string; query: string } {
   return { path, query: target.slice(path.length) };
 }
 
-/** Reads the page's files and the chart library, by their paths in the URL. No request ever names a file on disk. */
+/** The page's files, by their paths in the URL. No request ever names a file on disk. */
 function loadFiles(): Map<string, Reply> {
-  const folder = join(import.meta.dirname, 'page');
-  const { resolve } = createRequire(import.meta.url);
-  const paths = new Map(readdirSync(folder).map((name) => [name === 'index.html' ? '' : name, join(folder, name)]));
-  paths.set('uplot.js', resolve('uplot/dist/uPlot.iife.min.js'));
-  paths.set('uplot.css', resolve('uplot/dist/uPlot.min.css'));
-
   const files = new Map<string, Reply>();
-  for (const [name, path] of paths) {
-    const type = TYPES[extname(path)];
-    if (type) files.set(`/${name}`, { status: 200, type, body: readFileSync(path) });
+  for (const [name, body] of Object.entries(pageFiles)) {
+    const type = TYPES[extname(name)];
+    if (type) files.set(name === 'index.html' ? '/' : `/${name}`, { status: 200, type, body });
   }
   return files;
 }

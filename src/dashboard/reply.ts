@@ -1,4 +1,5 @@
 import type { ServerResponse } from 'node:http';
+import { types } from 'node:util';
 
 /** A response, before it is sent. */
 export interface Reply {
@@ -47,7 +48,7 @@ export function json(value: unknown, status = 200): Reply {
 
 /** The reply for whatever was thrown. The page reads 503 as "Redis is away". */
 export function failure(error: unknown): Reply {
-  const body = { error: error instanceof Error ? error.message : String(error) };
+  const body = { error: types.isNativeError(error) ? error.message : String(error) };
   if (error instanceof HttpError) return { ...json(body, error.status), headers: error.headers };
   if (isAway(error)) return json(body, 503);
   return json(body, isNamed(error, 'OptionError') ? 400 : 500);
@@ -66,9 +67,9 @@ export function send(response: ServerResponse, { status, type, body, headers }: 
   response.end(body);
 }
 
-/** Whether an error has this name. Classes cannot be compared: the app may come from another copy of the library. */
+/** Whether an error has this name. The app may come from another copy of the library, even an older one. */
 export function isNamed(error: unknown, name: string): boolean {
-  return error instanceof Error && error.name === name;
+  return types.isNativeError(error) && error.name === name;
 }
 
 /** Whether an error means that Redis cannot be asked. */

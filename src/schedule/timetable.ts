@@ -1,5 +1,4 @@
-import { CronExpressionParser } from 'cron-parser';
-import { Info } from 'luxon';
+import onDemand from '../batch/on-demand.cjs';
 
 /** When a schedule ticks: by a cron expression in a time zone, or at every multiple of a period since 1970. */
 export type Timetable = { cron: string; timezone: string } | { everyMs: number; timezone: string };
@@ -23,12 +22,12 @@ const DAY_MS = 86_400_000;
  */
 export function nextTick(timetable: Timetable, afterMs: number, seed: string): number {
   if ('everyMs' in timetable) return (Math.floor(afterMs / timetable.everyMs) + 1) * timetable.everyMs;
-  const expression = CronExpressionParser.parse(timetable.cron, { tz: 'UTC', hashSeed: seed });
+  const expression = onDemand.cronParser().CronExpressionParser.parse(timetable.cron, { tz: 'UTC', hashSeed: seed });
   const nextMatch: NextMatch = (wallMs) => {
     expression.reset(new Date(wallMs));
     return expression.next().getTime();
   };
-  const zone = Info.normalizeZone(timetable.timezone);
+  const zone = onDemand.luxon().Info.normalizeZone(timetable.timezone);
   const offsetAt: OffsetAt = (atMs) => Math.round(zone.offset(atMs) * MINUTE_MS);
   const next = expression.fields.hour.values.length === 24 ? nextOfEveryHour : nextOfSetHours;
   return next(Math.floor(afterMs), nextMatch, offsetAt);

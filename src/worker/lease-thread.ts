@@ -97,12 +97,14 @@ function checkPulse(): void {
   if (blockedChecks > 0 && blockedChecks <= URGENT_BEATS) void beatAll();
 }
 
-await beatAll();
-parentPort?.on('message', (task: LeasedTask) => {
-  leases.push(toLease(task));
-  void beatAll();
+// A top-level await would keep this file from being bundled as a script.
+void beatAll().then(() => {
+  parentPort?.on('message', (task: LeasedTask) => {
+    leases.push(toLease(task));
+    void beatAll();
+  });
+  // A Redis that is back holds takes until it has heard from every worker.
+  connection.on('ready', beatAll);
+  setInterval(beatAll, Math.min(leaseMs / 8, 2_000));
+  setInterval(checkPulse, PULSE_CHECK_MS);
 });
-// A Redis that is back holds takes until it has heard from every worker.
-connection.on('ready', beatAll);
-setInterval(beatAll, Math.min(leaseMs / 8, 2_000));
-setInterval(checkPulse, PULSE_CHECK_MS);

@@ -1,5 +1,8 @@
+import { existsSync } from 'node:fs';
 import { Worker as Thread } from 'node:worker_threads';
+import { isPlain } from '../batch/codec.js';
 import { ConnectError, OptionError } from '../batch/errors.js';
+import { leaseThreadSource } from './lease-source.cjs';
 import type { HeartbeatReply, LeasedTask, LeaseNews, LeaseOrders } from './lease-thread.js';
 
 /** Who hears from the lease thread. */
@@ -10,6 +13,8 @@ export interface LeaseListener {
 
 // Sheaf sets these itself, so the thread loses nothing by not getting them.
 const OVERRIDDEN = /Strategy$|^reconnectOnError$/;
+// The path holds from the CommonJS build's folder too.
+const THREAD_FILE = '../worker/lease-thread.js';
 const RESTART_MS = 250;
 const PULSE_MS = 120;
 
@@ -40,11 +45,7 @@ export class Leases {
     this.#pulser ??= setInterval(() => Atomics.add(this.#orders.pulse, 0, 1), PULSE_MS).unref();
     return new Promise((resolve, reject) => {
       let onError = (error: unknown): void => reject(error);
-      // The process's own flags, such as a loader, are not for this thread.
-      const thread = new Thread(new URL('./lease-thread.js', import.meta.url), {
-        workerData: this.#orders,
-        execArgv: [],
-      });
+      const thread = startThread(this.#orders);
       this.#thread = thread;
       thread.on('message', (news: LeaseNews) => {
         if (news.kind === 'reply') return this.listener.onReply(news.task, news.reply);
@@ -68,12 +69,22 @@ export class Leases {
   }
 }
 
+/** Starts the thread from its file. A bundled program has no such file, and starts it from the text that it carries. */
+function startThread(workerData: LeaseOrders): Thread {
+  // The process's own flags, such as a loader, are not for this thread.
+  const options = { workerData, execArgv: [] };
+  // A CommonJS bundle has no import.meta.url.
+  const file = import.meta.url?.startsWith('file:') && new URL(THREAD_FILE, import.meta.url);
+  if (file && existsSync(file)) return new Thread(file, options);
+  return new Thread(leaseThreadSource(), { ...options, eval: true });
+}
+
 /** Copies connection options for the thread, which cannot be sent functions or native objects. */
 function sendable<T>(value: T, path: string): T {
   if (typeof value !== 'function' && (typeof value !== 'object' || value === null || ArrayBuffer.isView(value)))
     return value;
   if (Array.isArray(value)) return value.map((item) => sendable(item, path)) as T;
-  if (value.constructor !== Object) {
+  if (!isPlain(value)) {
     throw new OptionError(
       `broker: a worker renews its leases on a thread, which cannot be sent "${path}". ` +
         'Use plain data instead, such as tls.servername, tls.ca or a natMap object.',

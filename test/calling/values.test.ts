@@ -1,3 +1,4 @@
+import { runInNewContext, runInThisContext } from 'node:vm';
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { decodeValue, encodeValue } from '../../src/batch/codec.js';
@@ -82,4 +83,20 @@ test('a request of 100 levels and one of nearly 4 MiB are sent', async () => {
   });
   const values = [nested(100), 'x'.repeat(4 * 1024 * 1024 - 100)];
   expect(await (await task.delayMany(values, (value) => ({ args: [value] }))).get()).toEqual(values);
+});
+
+test('values from another realm are encoded as those of this one are', () => {
+  const source =
+    '({ at: new Date(5), bytes: new Uint8Array([1, 2]), list: [{ n: 1n }, [undefined]], plain: { a: [1] } })';
+  expect(encodeValue(runInNewContext(source), 'value')).toBe(encodeValue(runInThisContext(source), 'value'));
+  expect(() => encodeValue(runInNewContext('new Date(NaN)'), 'value')).toThrow('value is an invalid Date');
+  expect(() => encodeValue(runInNewContext('new Map()'), 'value')).toThrow('value is a Map instance');
+});
+
+test('a Date from another realm is a time, and an error from there keeps its message and code', async () => {
+  const task = await serve(redis, { flushEvery: 1 }, () => {
+    throw runInNewContext("Object.assign(new RangeError('too far'), { code: 'E_FAR' })");
+  });
+  const result = await task.applyAsync([], { eta: runInNewContext('new Date()') });
+  await expect(result.get()).rejects.toMatchObject({ name: 'RangeError', message: 'too far', code: 'E_FAR' });
 });

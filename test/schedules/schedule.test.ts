@@ -4,7 +4,7 @@ import { createInterface } from 'node:readline';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { DateTime } from 'luxon';
 import { describe, expect, onTestFinished, test } from 'vitest';
-import { nextTick } from '../../src/schedule/timetable.js';
+import { nextTick } from '../../dist/schedule/timetable.js';
 import { makeApp, range, recorder, sendAll, startWorker, testPrefix, useRedis } from '../support/harness.js';
 
 const redis = useRedis();

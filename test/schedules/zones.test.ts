@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { nextTick } from '../../src/schedule/timetable.js';
+import { nextTick } from '../../dist/schedule/timetable.js';
 
 const MINUTE_MS = 60_000;
 const HOUR_MS = 60 * MINUTE_MS;

@@ -62,15 +62,15 @@ test('a failed build fails the set-up, with what the compiler said', () => {
 });
 
 describe('Node', () => {
-  test.each(['18.20.4', '20.9.0', '20.18.3'])('%s is refused before anything is installed', (node) => {
+  test.each(['18.20.4', '20.18.3', '21.7.3', '22.11.0'])('%s is refused before anything is installed', (node) => {
     expect(checkout({ npm: '', ...APT }, { installed: [] }).setUp({ node })).toEqual({
       status: 1,
-      stderr: `setup: Sheaf needs Node 20.19 or later, and this is Node ${node}.\n`,
+      stderr: `setup: Sheaf needs Node 20.19 or a later 20, or 22.12 or later, and this is Node ${node}.\n`,
       calls: [],
     });
   });
 
-  test.each(['20.19.0', '24.0.0'])('%s is accepted', (node) => {
+  test.each(['20.19.0', '22.12.0', '24.0.0'])('%s is accepted', (node) => {
     expect(checkout({ 'redis-server': redisOf('7.0.0') }).setUp({ node }).status).toBe(0);
   });
 });
