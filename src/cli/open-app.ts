@@ -1,10 +1,10 @@
-// Gives a command its app. The library and jiti are imported on first use, so that `sheaf --help` loads neither.
-import { basename, join, resolve } from 'node:path';
+// Gives a command its app. The library and the loader are imported on first use, so that `sheaf --help` loads neither.
 import type { App, Logger } from '../index.js';
 import type { GlobalFlags } from './command.js';
-import { CommandError, messageOf } from './exit.js';
+import { CommandError } from './exit.js';
 
 interface OpenOptions {
+  /** An app that has a logger of its own keeps it. */
   logger?: Logger;
   /** Accepts a Redis that may evict keys. With -A, the app's own option decides instead. */
   allowEviction?: boolean;
@@ -22,8 +22,9 @@ export async function openApp(flags: GlobalFlags, { logger, allowEviction }: Ope
     await new App({ broker }).close();
     process.env.SHEAF_BROKER_URL = broker;
   }
+  const { loadApp } = await import('./load/load-app.js');
   const app = await loadApp(path);
-  app.configure({ broker, logger });
+  app.configure({ broker, defaultLogger: logger });
   return app;
 }
 
@@ -43,47 +44,4 @@ export async function withApp(
   } finally {
     await app.close();
   }
-}
-
-/** Imports the user's module, in TypeScript or JavaScript, and gives the app that it exports. */
-async function loadApp(path: string): Promise<App> {
-  const { App } = await import('../index.js');
-  const exported = await importModule(path);
-  // A CommonJS module's exports may arrive as its default.
-  const candidates = [exported, exported?.default].flatMap((value) => [value, ...Object.values(value ?? {})]);
-  const named = [exported?.app, exported?.default?.app, exported?.default].find(App.isApp);
-  const [app, another] = named ? [named] : new Set(candidates.filter(App.isApp));
-  if (!app) throw new CommandError(`${path} exports no App. Add "export const app = new App(...)" to it.`);
-  if (another) throw new CommandError(`${path} exports several apps. Export the one to use under the name "app".`);
-  return app;
-}
-
-interface Exports {
-  app?: unknown;
-  default?: Exports;
-}
-
-async function importModule(path: string): Promise<Exports | undefined> {
-  const { createJiti } = await import('jiti');
-  // jiti searches for tsconfig.json from the path that it is given. Its cache is off, because the cache may be in the
-  // shared temporary folder, where another user could plant code.
-  const jiti = createJiti(resolve(path), { tsconfigPaths: true, fsCache: false });
-  const found = jiti.esmResolve(resolve(path), { try: true });
-  if (!found) throw new CommandError(`there is no module at ${resolve(path)}. Check the path after -A.`);
-  try {
-    return await jiti.import(found);
-  } catch (error) {
-    const [reason] = messageOf(error).split('\nRequire stack:');
-    throw new CommandError(`cannot load ${path}: ${reason}${placeOf(error)}`);
-  }
-}
-
-/** Where in the user's own code an error arose. */
-function placeOf(error: unknown): string {
-  const library = join(import.meta.dirname, '..');
-  const frames = error instanceof Error ? (error.stack ?? '').split('\n    at ').slice(1) : [];
-  const own = frames.find(
-    (frame) => /:\d+:\d+/.test(frame) && !/node_modules|node:/.test(frame) && !frame.includes(library),
-  );
-  return own ? ` (at ${basename(own).replace(/:\d+\)?$/, '')})` : '';
 }

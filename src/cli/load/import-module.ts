@@ -1,0 +1,72 @@
+// Runs the user's module. Node runs the JavaScript that it can, and jiti finds and runs the rest.
+import { readFileSync } from 'node:fs';
+import { createRequire } from 'node:module';
+import { fileURLToPath, pathToFileURL } from 'node:url';
+import { createJiti, type Jiti } from 'jiti';
+import { LINK, link } from './link.js';
+import { isEsModule } from './project.js';
+import { transform } from './transform.js';
+
+const EXTENSIONS = ['.js', '.mjs', '.cjs', '.ts', '.tsx', '.mts', '.cts', '.mtsx', '.ctsx', '.jsx'];
+const JAVASCRIPT = /\.[cm]?js$/;
+const MODULE_SYNTAX = /^\s*(import\s*[\w{*'"]|export\s*[\w{*]).*/m;
+// What Node says of JavaScript that was written for a bundler: an import with no extension, an alias, an import of
+// TypeScript or JSON, `require` in an ES module, and so on.
+const NEEDS_COMPILING =
+  /MODULE_NOT_FOUND$|^ERR_(UNKNOWN_FILE|UNSUPPORTED|IMPORT|REQUIRE|PACKAGE|INVALID_MODULE|AMBIGUOUS)/;
+const COMMONJS_NAME = /^(require|module|exports|__dirname|__filename) is not defined/;
+
+/** The file that an absolute path means. The path may leave out the extension, or name a folder with an index. */
+export function findModule(path: string): string | undefined {
+  const url = createJiti(path, { fsCache: false, extensions: EXTENSIONS }).esmResolve(path, { try: true });
+  return url && fileURLToPath(url);
+}
+
+/** Runs a file, and gives its exports. */
+export async function importModule(filename: string): Promise<unknown> {
+  if (!JAVASCRIPT.test(filename)) return loaderFor(filename).import(filename);
+
+  const source = readFileSync(filename, 'utf8');
+  const compileAndRun = async (): Promise<unknown> =>
+    loaderFor(filename).evalModule(source, { filename, async: true, forceTranspile: true });
+  if (!isEsModule(filename) && MODULE_SYNTAX.test(source)) return loaderFor(filename).import(filename);
+  try {
+    return await import(pathToFileURL(filename).href);
+  } catch (error) {
+    if (needsCompiling(error)) return compileAndRun();
+    // This may come of the default import of a CommonJS package, which Node and bundlers read differently.
+    if (error instanceof TypeError && isEsModule(filename)) return compileAndRun().catch(() => Promise.reject(error));
+    throw error;
+  }
+}
+
+function needsCompiling(error: unknown): boolean {
+  if (!(error instanceof Error)) return false;
+  const { code = '' } = error as NodeJS.ErrnoException;
+  return error instanceof SyntaxError || NEEDS_COMPILING.test(code) || COMMONJS_NAME.test(error.message);
+}
+
+function loaderFor(entry: string): Jiti {
+  return createJiti(entry, {
+    transform,
+    extensions: EXTENSIONS,
+    interopDefault: false,
+    virtualModules: Object.defineProperties({ [LINK]: link }, libraryOf(entry)),
+    // The cache may be in the shared temporary folder, where another user could plant code.
+    fsCache: false,
+  });
+}
+
+/** The project's Sheaf as Node loads it. jiti would give `import` and `require()` a copy each. */
+function libraryOf(entry: string): PropertyDescriptorMap {
+  const require = createRequire(entry);
+  const isInstalled = (name: string): boolean => {
+    try {
+      return Boolean(require.resolve(name));
+    } catch {
+      return false;
+    }
+  };
+  const names = ['sheaf', 'sheaf/dashboard', 'sheaf/metrics'].filter(isInstalled);
+  return Object.fromEntries(names.map((name) => [name, { get: () => require(name) }]));
+}
