@@ -11,8 +11,20 @@ export type BrokerOption = string | URL | RedisOptions | ClusterBroker;
 
 /** A checked `BrokerOption`. `label` names the server in messages, and never holds a password. */
 export type Address =
-  | { kind: 'server'; label: string; options: RedisOptions }
-  | { kind: 'cluster'; label: string; nodes: { host: string; port: number }[]; options: ClusterOptions };
+  | { kind: 'server'; label: string; options: RedisOptions; endpoint?: Endpoint }
+  | {
+      kind: 'cluster';
+      label: string;
+      nodes: { host: string; port: number }[];
+      options: ClusterOptions;
+      endpoint?: never;
+    };
+
+/** The one server that a broker names: a host and its port, or the path of a socket. Sentinels name none. */
+interface Endpoint {
+  host: string;
+  port?: number;
+}
 
 const TLS_BY_SCHEME: Record<string, boolean> = { 'redis:': false, 'rediss:': true, 'valkey:': false, 'valkeys:': true };
 const SOCKET_SCHEMES = ['unix:', 'redis+unix:', 'redis+socket:'];
@@ -37,7 +49,9 @@ function serverAddress(options: RedisOptions, what: string): Address {
   const { host = '127.0.0.1', port = 6379, path, sentinels, name, db } = options;
   if (sentinels && !name) throw new OptionError(`${what}: with sentinels, give the master's name too.`);
   const server = sentinels ? `the Sentinel master "${name}"` : (path ?? hostAndPort(host, port));
-  return { kind: 'server', label: db ? `${server} (database ${db})` : server, options: { ...options, host, port } };
+  const label = db ? `${server} (database ${db})` : server;
+  const endpoint = path ? { host: path } : { host, port };
+  return { kind: 'server', label, options: { ...options, host, port }, ...(!sentinels && { endpoint }) };
 }
 
 function clusterAddress({ cluster, ...options }: ClusterBroker, what: string): Address {

@@ -45,7 +45,7 @@ export async function runBatch(
   const startedAtMs = performance.now();
   const loans = new Loans(slots);
   loop.noteStart(task.name);
-  await slotLender.run(loans, runTraced, task.name, flushed, run);
+  await slotLender.run(loans, runTraced, task.name, run, worker);
   loop.noteEnd();
   loans.close();
   const duration = (performance.now() - startedAtMs) / 1000;
