@@ -238,6 +238,11 @@ export class App {
     return worker;
   }
 
+  /** The workers that `worker()` has made, and that have not stopped. */
+  get workers(): Worker[] {
+    return [...this.#workers];
+  }
+
   /** Connects now, and rejects at once if Redis is away or unfit. Otherwise the first call connects. */
   async connect(): Promise<void> {
     await this.#broker?.connection.connect();

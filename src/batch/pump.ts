@@ -4,6 +4,7 @@ const RETRY_MS = 500;
 
 /** Repeats a step until it is stopped. The step gives how long to rest: 0 to go on, or `Infinity` until woken. */
 export class Pump {
+  isResting = false;
   #isStopping = false;
   #wakeUp = deferred();
   readonly #ended: Promise<void>;
@@ -48,7 +49,9 @@ export class Pump {
       if (restMs === 0) continue;
       if (isLast) return;
       const timer = restMs === Infinity ? undefined : setTimeout(() => this.wake(), restMs);
+      this.isResting = true;
       await this.#wakeUp.promise;
+      this.isResting = false;
       clearTimeout(timer);
     }
   }

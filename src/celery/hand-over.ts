@@ -42,6 +42,8 @@ export interface HandOverContext {
   /** Called for a task that may have been given outcomes to relay. */
   onRejected(name: string): void;
   isStopping(): boolean;
+  /** Told after each round of deliveries whether `maxWaiting` kept all that is left out. */
+  onRound(wasFull: boolean): void;
 }
 
 /** One task's messages in a chunk. They depend on the messages alone, so every worker counts them alike. */
@@ -94,8 +96,11 @@ export class HandOver {
   async #deliverPending(): Promise<boolean> {
     for (;;) {
       const portions = [...this.#portions.values()].filter((portion) => portion.pending.length > 0);
+      const countPending = (): number => portions.reduce((sum, { pending }) => sum + pending.length, 0);
+      const before = countPending();
       const wantsRoom = await Promise.all(portions.map((portion) => this.#deliverPortion(portion)));
-      if (portions.every((portion) => portion.pending.length === 0)) return true;
+      this.context.onRound(wantsRoom.includes(true) && countPending() === before);
+      if (countPending() === 0) return true;
       if (wantsRoom.includes(true)) await sleep(WAIT_FOR_ROOM_MS);
       if (!(await this.#renew())) return false;
     }

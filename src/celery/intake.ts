@@ -11,11 +11,24 @@ export class Intake {
   readonly #pump: Pump;
   readonly #watches: readonly ListWatch[];
   #report: Report = {};
+  #waitsForRoom = false;
 
-  constructor(context: Omit<HandOverContext, 'isStopping'>, address: Address, onError: (error: unknown) => void) {
-    this.#context = { ...context, isStopping: () => this.#pump.isStopping };
+  constructor(
+    context: Omit<HandOverContext, 'isStopping' | 'onRound'>,
+    address: Address,
+    onError: (error: unknown) => void,
+  ) {
+    const onRound = (wasFull: boolean): void => {
+      this.#waitsForRoom = wasFull;
+    };
+    this.#context = { ...context, onRound, isStopping: () => this.#pump.isStopping };
     this.#pump = new Pump((isStopping) => this.#step(isStopping), onError);
     this.#watches = context.queue.lists.map((list) => new ListWatch(address, list, () => this.#pump.wake()));
+  }
+
+  /** It is moving messages. Waiting for room under `maxWaiting` does not count, since that may never come. */
+  get isBusy(): boolean {
+    return !this.#pump.isResting && !this.#waitsForRoom;
   }
 
   /** Finishes the chunk in hand if nothing holds it up, and takes no other. */
@@ -26,6 +39,7 @@ export class Intake {
 
   async #step(isStopping: boolean): Promise<number> {
     const { queue, permits } = this.#context;
+    this.#waitsForRoom = false;
     const permitMs = permits.next();
     const { waitMs, spent, chunk } = await queue.nextTurn(this.#report, isStopping ? undefined : permitMs);
     // The queue notes one spent chunk, so a chunk counts as finished only if the marks of the last were retired too.

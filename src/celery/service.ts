@@ -31,6 +31,10 @@ export class CeleryService implements Service {
       this.#backend && new Relay(context, new Backend(this.#backend, settings.backendKeyPrefix, own.resultExpiresMs));
   }
 
+  get isBusy(): boolean {
+    return this.#intakes.some((intake) => intake.isBusy);
+  }
+
   async start(): Promise<void> {
     await this.#broker.connect();
     await this.#relay?.start();

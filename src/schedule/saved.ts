@@ -90,6 +90,10 @@ export class SavedScheduler implements Service {
 
   constructor(private readonly context: ServiceContext) {}
 
+  get isBusy(): boolean {
+    return [...this.#pumps.values()].some((pump) => !pump.isResting);
+  }
+
   async start(): Promise<void> {
     const { broker } = this.context;
     await broker.subscriber.listen(namesKey(broker), this.#wake);

@@ -89,6 +89,7 @@ export class Membership {
   #reporting: Promise<void> | undefined;
   #tending: Promise<void> = Promise.resolve();
   #isTendingQueued = false;
+  #isTending = false;
 
   constructor(
     readonly task: Definition,
@@ -97,6 +98,10 @@ export class Membership {
     this.store = worker.broker.store(task.name);
     this.rule = encodeRule(ruleOf(task));
     this.limits = new Limits(task, worker.broker, this.store, this.rule, worker.trips);
+  }
+
+  get isBusy(): boolean {
+    return this.#held.size > 0 || this.#recovering !== undefined || this.#isTendingQueued || this.#isTending;
   }
 
   /** Makes the worker known to Redis. It fails if the task's format is newer, having changed nothing. */
@@ -205,9 +210,11 @@ export class Membership {
     this.#isTendingQueued = true;
     this.#tending = this.#tending.then(async () => {
       this.#isTendingQueued = false;
+      this.#isTending = true;
       await tendCampaigns(this.worker.broker, this.store).catch((error) => {
         if (!(error instanceof NoReplyError || error instanceof ClosedError)) this.worker.events.error(error);
       });
+      this.#isTending = false;
     });
   }
 

@@ -31,6 +31,8 @@ export interface WorkerHost {
 
 /** Something that runs for as long as a worker does. */
 export interface Service {
+  /** It is in the middle of work that may add requests. */
+  readonly isBusy?: boolean;
   /** If it rejects, so does the worker's `start()`. */
   start(): Promise<void>;
   /** Called when the app may have gained a task or a schedule. */
@@ -106,6 +108,12 @@ export class Worker extends EventEmitter<WorkerEvents> {
   /** Whether it has started, is not stopping, and can reach Redis. */
   get isHealthy(): boolean {
     return !this.#stopping && this.#host.broker.connection.isReady && this.#leases?.isHealthy === true;
+  }
+
+  /** Whether it has work in hand: a batch, outcomes to store, or a callback, a tick or Celery's messages to pass on. */
+  get isBusy(): boolean {
+    const memberships = [...this.#consumers.values()].map(({ membership }) => membership);
+    return [...memberships, ...this.#services].some((part) => part.isBusy);
   }
 
   /**
@@ -214,6 +222,8 @@ export class Worker extends EventEmitter<WorkerEvents> {
 
   #actOn(task: string, { wasForgotten, shouldTake, shouldRecover, shouldTend, lostSerial }: HeartbeatReply): void {
     const consumer = this.#consumers.get(task);
+    // The first heartbeat may find a callback that a lost worker left, and a short-lived worker gets no second one.
+    if (shouldTend && !this.#stopping) consumer?.membership.tend();
     if (!consumer || this.#timers.length === 0) return;
     const { membership } = consumer;
     // Redis answers each of these with whether the take is lost, which aborts its batches' signals.
@@ -222,7 +232,6 @@ export class Worker extends EventEmitter<WorkerEvents> {
     if (lostSerial) membership.report(lostSerial).catch(this.#parts.events.error);
     if (wasForgotten || shouldTake) consumer.wake();
     if (shouldRecover) void membership.recover();
-    if (shouldTend) membership.tend();
   }
 
   /** The slow poll, for a wake that was missed or a settle that Redis lost. */
