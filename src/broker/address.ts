@@ -1,3 +1,4 @@
+import { readFileSync } from 'node:fs';
 import type { ClusterOptions, RedisOptions } from 'ioredis';
 import { OptionError } from '../batch/errors.js';
 
@@ -102,11 +103,19 @@ function parseUrl(text: string, what: string): RedisOptions {
   if (isSocket ? url.hostname || !url.pathname : !url.hostname) {
     refuse(isSocket ? 'needs a full path, as in unix:///run/redis.sock' : 'has no host');
   }
-  const { db = isSocket ? '' : url.pathname.slice(1), family, ...others } = Object.fromEntries(url.searchParams);
+  const {
+    db = isSocket ? '' : url.pathname.slice(1),
+    family,
+    ca,
+    servername,
+    ...others
+  } = Object.fromEntries(url.searchParams);
   if (Object.keys(others).length > 0)
-    refuse('may have only the parameters db and family. Give ioredis options for more');
+    refuse('may have only the parameters db, family, ca and servername. Give ioredis options for more');
   if (!/^\d{0,9}$/.test(db)) refuse('must end in a database number, such as /0');
   if (family !== undefined && !/^[046]$/.test(family)) refuse('must have a family of 0, 4 or 6');
+  if (!usesTls && (ca ?? servername) !== undefined) refuse('has ca or servername, so it must start with rediss://');
+  if (servername === '') refuse('has an empty servername');
 
   const decode = (part: string): string => {
     try {
@@ -121,8 +130,22 @@ function parseUrl(text: string, what: string): RedisOptions {
   if (url.username) options.username = decode(url.username);
   if (url.password) options.password = decode(url.password);
   if (family) options.family = Number(family);
-  if (usesTls) options.tls = {};
+  if (usesTls) {
+    options.tls = { ...(ca !== undefined && { ca: readAuthority(ca, refuse) }), ...(servername && { servername }) };
+  }
   return options;
+}
+
+/** Reads the certificates in a file. Node would take any other text too, and then trust nobody without saying why. */
+function readAuthority(path: string, refuse: (reason: string) => never): string {
+  let text: string;
+  try {
+    text = readFileSync(path, 'utf8');
+  } catch (error) {
+    return refuse(`names a ca file that cannot be read (${(error as NodeJS.ErrnoException).code})`);
+  }
+  const certificates = text.match(/-----BEGIN ([A-Z0-9]+ )?CERTIFICATE-----[^-]+-----END [A-Z0-9 ]+-----/g);
+  return certificates?.join('\n') ?? refuse('names a ca file that holds no certificate in PEM format');
 }
 
 /** Spells a server's address for a message. */

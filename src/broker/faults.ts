@@ -24,6 +24,7 @@ const PASSING_REFUSAL =
   /^(LOADING|READONLY|TRYAGAIN|CLUSTERDOWN|MASTERDOWN|BUSY |NOREPLICAS|UNBLOCKED|MOVED|ASK |NOSCRIPT|ERR max number)/;
 const BAD_CREDENTIALS = /^(WRONGPASS|NOAUTH)/;
 const TLS_FAILURE = /CERT|CRL|SELF_SIGNED|UNABLE_TO_|INVALID_(CA|PURPOSE)|PATH_LENGTH|ERR_(O?SSL|TLS)|^EPROTO$/;
+const UNKNOWN_AUTHORITY = /SELF_SIGNED|UNABLE_TO_(GET_ISSUER|VERIFY_LEAF)/;
 
 /** Whether the same command may succeed in a moment. Anything but an answer from Redis is a fault of the link. */
 export function isPassing(error: unknown): boolean {
@@ -70,7 +71,10 @@ export function explainHandshake(error: Error & { code?: string }, label: string
 /** The error for a socket that failed, if TLS was the cause. */
 export function explainTls(error: Error & { code?: string }, server: string): TlsError | undefined {
   if (!TLS_FAILURE.test(error.code ?? '')) return undefined;
-  return new TlsError(`TLS to ${server} failed: ${error.message.trim()}. Check the scheme and the certificate.`);
+  const advice = UNKNOWN_AUTHORITY.test(error.code ?? '')
+    ? 'To trust it, name its authority: add ?ca=/path/to/ca.pem to the URL, or give tls.ca.'
+    : 'Check the scheme and the certificate.';
+  return new TlsError(`TLS to ${server} failed: ${error.message.trim()}. ${advice}`);
 }
 
 /** The message for a Redis that cannot be reached, or has not taken a command in time. */

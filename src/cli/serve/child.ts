@@ -7,6 +7,7 @@ import { openApp } from '../open-app.js';
 import { toJson } from '../text.js';
 import {
   catchUncaught,
+  closeApp,
   type Health,
   makeWorker,
   type Report,
@@ -21,11 +22,17 @@ import { CHECK_MS } from './watchdog.js';
 /** What a supervisor tells its child. */
 export type SupervisorMessage = { kind: 'start'; flags: WorkerFlags } | { kind: 'stop' };
 
+/** What a child says of itself whenever it changes. */
+export interface ChildState extends Health {
+  readonly isBusy: boolean;
+}
+
 /** What a child tells its supervisor. */
 export type ChildMessage =
   | Report
   | { kind: 'listening' | 'ready' }
-  | { kind: 'health'; health: Health }
+  | { kind: 'joining'; workerId: string }
+  | { kind: 'state'; state: ChildState }
   | { kind: 'failed'; message: string; exitCode: number };
 
 const timeLimits = new TimeLimitEnforcer(Number(process.argv[2]));
@@ -47,43 +54,52 @@ function send(message: ChildMessage): void {
   lastSend = new Promise((done) => process.send?.({ sheaf: toJson(message) }, done));
 }
 
-async function connect(flags: WorkerFlags): Promise<App> {
-  const app = await openApp(flags, { logger: reportingLogger(send) });
-  await app.connect();
-  return app;
+async function run(flags: WorkerFlags): Promise<void> {
+  if (flags.watch) (await import('../watch/loaded.js')).reportLoadedFiles(send);
+  const app = await Promise.race([openApp(flags, { logger: reportingLogger(send) }), mustStop]);
+  if (!app) return;
+  try {
+    if (await Promise.race([app.connect().then(() => true), mustStop])) await serve(app, flags);
+  } finally {
+    await closeApp(app, send);
+  }
 }
 
-async function serve(flags: WorkerFlags): Promise<void> {
-  const app = await Promise.race([connect(flags), mustStop]);
-  if (!app) return;
+async function serve(app: App, flags: WorkerFlags): Promise<void> {
   const worker = makeWorker(app, flags);
-  reportWork(worker, flags, send);
+  reportWork(app, worker, flags, send);
   timeLimits.follow(worker, tasksOf(app, worker));
+  send({ kind: 'joining', workerId: worker.id });
 
-  let lastSent: Health | undefined;
-  const sendHealth = (): void => {
-    const health = { isHealthy: worker.isHealthy, stuck: worker.stuck };
-    if (!isDeepStrictEqual(health, lastSent)) send({ kind: 'health', health });
-    lastSent = health;
+  let hasStarted = false;
+  let lastSent: ChildState | undefined;
+  const sendState = (): void => {
+    // Only a burst needs to know, and it changes often.
+    const isBusy = flags.burst === true && (worker.isBusy || !hasStarted);
+    const state = { isHealthy: worker.isHealthy, isBusy, stuck: worker.stuck };
+    if (!isDeepStrictEqual(state, lastSent)) send({ kind: 'state', state });
+    lastSent = state;
   };
   const sendReady = (): void => {
-    sendHealth();
+    hasStarted = true;
+    sendState();
     send({ kind: 'ready' });
   };
-  setInterval(sendHealth, CHECK_MS);
+  setInterval(sendState, CHECK_MS);
   // With a backlog, a handler may block or kill the process before start() has resolved.
   worker.once('batchStart', sendReady);
+  // The supervisor must not take a child for idle while a handler blocks its event loop.
+  if (flags.burst) worker.on('batchStart', () => lastSent?.isBusy || sendState());
   if (await Promise.race([worker.start().then(() => true), mustStop])) sendReady();
 
   await mustStop;
   await worker.stop();
-  await app.close();
 }
 
 send({ kind: 'listening' });
 try {
   const flags = await Promise.race([toldToStart, mustStop]);
-  if (flags) await serve(flags);
+  if (flags) await run(flags);
 } catch (error) {
   process.exitCode = exitCodeOf(error);
   send({ kind: 'failed', message: messageOf(error), exitCode: process.exitCode });

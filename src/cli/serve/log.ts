@@ -30,13 +30,15 @@ export class Log {
     return LEVELS.indexOf(level) >= LEVELS.indexOf(this.minLevel);
   }
 
-  /** Writes a line, if its level is shown. */
+  /** Writes a line, if its level is shown. On a terminal, the stack of `details.error` follows an error's line. */
   write(level: Level, message: string, details?: Details): void {
     if (!this.shows(level)) return;
     const now = new Date();
     if (this.isTerminal) {
       const time = paint('dim', now.toTimeString().slice(0, 8));
       print(`${time} ${paint(COLOURS[level], level.padEnd(5))} ${oneLine(message)}`);
+      const stack = (details?.error as { stack?: unknown } | undefined)?.stack;
+      if (level === 'error' && typeof stack === 'string') printStack(stack);
     } else {
       print(
         toJson({ time: now.toISOString(), level, message: withoutPasswords(message), pid: process.pid, ...details }),
@@ -55,7 +57,6 @@ export class Log {
   #uncaught({ origin, error, pid }: UncaughtError): void {
     const kind = origin === 'unhandledRejection' ? 'unhandled rejection' : 'uncaught exception';
     this.write('error', `${kind}: ${error.name}: ${error.message}`, { error, pid });
-    if (this.isTerminal && error.stack) print(paint('dim', error.stack.split('\n').map(printable).join('\n')));
   }
 
   /** Writes the line of one batch, which the process `pid` ran. */
@@ -63,6 +64,10 @@ export class Log {
     const level = batch.failed > 0 ? 'error' : batch.retried > 0 || batch.error ? 'warn' : 'info';
     this.write(level, this.isTerminal ? describeBatch(batch) : 'batch', { ...batch, pid });
   }
+}
+
+function printStack(stack: string): void {
+  print(paint('dim', withoutPasswords(stack).split('\n').map(printable).join('\n')));
 }
 
 function describeBatch(batch: BatchEndEvent): string {

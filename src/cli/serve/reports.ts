@@ -1,10 +1,12 @@
 // Makes a worker from the command's flags, and turns what it does into reports for the log and the metrics.
 import { inspect, types } from 'node:util';
 import type { App, BatchEndEvent, DefinedTask, Logger, Worker } from '../../index.js';
+import { type Measurement, measure, OUTCOME_EVENTS } from '../../metrics/measure.js';
 import type { GlobalFlags } from '../command.js';
 import { EXIT, onOutputError } from '../exit.js';
 import { withoutPasswords } from '../text.js';
 import type { Details, Level, UncaughtError } from './log.js';
+import type { Supervisor } from './supervisor.js';
 
 /** The flags of `sheaf worker`. */
 export interface WorkerFlags extends GlobalFlags {
@@ -16,6 +18,8 @@ export interface WorkerFlags extends GlobalFlags {
   processes?: number;
   metricsPort?: number;
   metricsHost: string;
+  burst?: boolean;
+  watch?: boolean;
 }
 
 /** What a health check says of a worker. */
@@ -25,25 +29,18 @@ export interface Health {
 }
 
 /** Whatever runs the batches: a worker in this process, or a supervisor of several. */
-export interface WorkerOrSupervisor extends Health {
-  start(): Promise<void>;
-  stop(): Promise<void>;
-}
+export type WorkerOrSupervisor = Worker | Supervisor;
 
-/** The ways in which a request's attempt can end, each with the worker event that announces it. */
-export const OUTCOME_EVENTS = [
-  ['requestSuccess', 'succeeded'],
-  ['requestFailure', 'failed'],
-  ['requestRetry', 'retried'],
-  ['requestRevoked', 'revoked'],
-] as const;
+/** How long a worker may need after its shutdown deadline, to tell Redis that it has left. */
+export const LEAVING_MS = 4_000;
 
-/** Something to log or to count. It is plain data, so that a child process can send it to its supervisor. */
+/** Something to log, to count or to watch. It is plain data, so that a child process can send it to its supervisor. */
 export type Report =
   | { kind: 'log'; level: Level; message: string; details?: Details }
   | { kind: 'uncaught'; uncaught: UncaughtError }
   | { kind: 'batch'; batch: BatchEndEvent; pid: number }
-  | { kind: 'outcomes'; task: string; outcome: string; count: number };
+  | { kind: 'measurement'; measurement: Measurement }
+  | { kind: 'loaded'; file: string };
 
 /** Takes reports. */
 export type Reporter = (report: Report) => void;
@@ -89,6 +86,19 @@ export function makeWorker(app: App, { tasks, concurrency, lease, shutdownTimeou
   return app.worker({ tasks, concurrency, lease, shutdownTimeout });
 }
 
+/**
+ * Closes the app, which awaits its `onClose()` functions. If one fails, this logs it and sets the exit code. It never
+ * rejects, so that it cannot hide an earlier failure.
+ */
+export async function closeApp(app: App, report: Reporter): Promise<void> {
+  await app.close().catch((thrown) => {
+    process.exitCode ||= EXIT.failed;
+    for (const error of (thrown instanceof AggregateError ? thrown.errors : [thrown]).map(describeThrown)) {
+      reportingLogger(report).error(`an onClose() function failed: ${error.name}: ${error.message}`, { error });
+    }
+  });
+}
+
 /** The tasks that a worker serves. Each has a handler, so each is defined. */
 export function tasksOf(app: App, worker: Worker): DefinedTask[] {
   return worker.tasks.map((name) => app.taskNamed(name) as DefinedTask);
@@ -102,9 +112,9 @@ export function reportingLogger(report: Reporter): Logger {
 }
 
 /** Reports what a worker does. Events for single requests cost time, so they are used only if a flag needs them. */
-export function reportWork(worker: Worker, flags: WorkerFlags, report: Reporter): void {
+export function reportWork(app: App, worker: Worker, flags: WorkerFlags, report: Reporter): void {
   worker.on('batchEnd', (batch) => report({ kind: 'batch', batch, pid: process.pid }));
-  if (flags.metricsPort !== undefined) reportOutcomes(worker, report);
+  if (flags.metricsPort !== undefined) measure(app, (measurement) => report({ kind: 'measurement', measurement }));
   if (flags.loglevel === 'debug') logRequests(worker, report);
 }
 
@@ -113,21 +123,6 @@ function logRequests(worker: Worker, report: Reporter): void {
     worker.on(event, ({ task, id, error }: { task: string; id: string; error?: Error }) => {
       const message = `${task}: request ${id} ${outcome}${error ? ` (${error.name}: ${error.message})` : ''}`;
       report({ kind: 'log', level: 'debug', message, details: { task, id, outcome, error, pid: process.pid } });
-    });
-  }
-}
-
-// A batch's own counts would miss requests that end outside one: the revoked, the expired and those of a lost worker.
-function reportOutcomes(worker: Worker, report: Reporter): void {
-  for (const [event, outcome] of OUTCOME_EVENTS) {
-    const counts = new Map<string, number>();
-    const flush = (): void => {
-      for (const [task, count] of counts) report({ kind: 'outcomes', task, outcome, count });
-      counts.clear();
-    };
-    worker.on(event, ({ task }: { task: string }) => {
-      if (counts.size === 0) queueMicrotask(flush);
-      counts.set(task, (counts.get(task) ?? 0) + 1);
     });
   }
 }

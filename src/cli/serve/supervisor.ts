@@ -2,28 +2,29 @@ import { type ChildProcess, fork } from 'node:child_process';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { CommandError, EXIT } from '../exit.js';
 import { span } from '../text.js';
-import type { ChildMessage, SupervisorMessage } from './child.js';
-import type { Health, Reporter, WorkerFlags, WorkerOrSupervisor } from './reports.js';
+import type { ChildMessage, ChildState, SupervisorMessage } from './child.js';
+import { type Health, LEAVING_MS, type Reporter, type WorkerFlags } from './reports.js';
 import { KILL_REASON_FD } from './watchdog.js';
 
 const FIRST_BACKOFF_MS = 250;
 const LONGEST_BACKOFF_MS = 30_000;
 // A process that lasts this long was not failing as it started, so its backoff begins afresh.
 const STEADY_MS = 10_000;
-// A worker may need this long after its shutdown deadline to tell Redis that it has left.
-const LEAVING_MS = 4_000;
 
 /** How a child ended. */
 interface ChildExit {
   reason: CommandError;
   pid: number | undefined;
-  hadUncaught: boolean;
+  /** It had an uncaught error, or one of its `onClose()` functions failed. */
+  hasFailed: boolean;
 }
 
 /** Keeps a number of worker processes running. */
-export class Supervisor implements WorkerOrSupervisor {
-  /** Each live child, and what it last said of its health. */
-  readonly #children = new Map<ChildProcess, Health>();
+export class Supervisor implements Health {
+  /** In a burst, the ids of its children's workers, those that have died included. */
+  readonly ids = new Set<string>();
+  /** Each live child, and what it last said of itself. */
+  readonly #children = new Map<ChildProcess, ChildState>();
   readonly #stopping = new AbortController();
   readonly #restartLoops: Promise<void>[] = [];
 
@@ -36,6 +37,10 @@ export class Supervisor implements WorkerOrSupervisor {
   /** One healthy child is enough, since the others are being replaced. */
   get isHealthy(): boolean {
     return !this.#stopping.signal.aborted && [...this.#children.values()].some((health) => health.isHealthy);
+  }
+
+  get isBusy(): boolean {
+    return [...this.#children.values()].some((state) => state.isBusy);
   }
 
   /** The stuck batches of all children. */
@@ -78,13 +83,13 @@ export class Supervisor implements WorkerOrSupervisor {
     let hasStarted = false;
     for (let backoffMs = FIRST_BACKOFF_MS; !signal.aborted; backoffMs = Math.min(backoffMs * 2, LONGEST_BACKOFF_MS)) {
       const forkedAtMs = performance.now();
-      const { reason, pid, hadUncaught } = await this.#runChild(() => {
+      const { reason, pid, hasFailed } = await this.#runChild(() => {
         hasStarted = true;
         onReady();
       });
       if (signal.aborted) {
         // No other child takes this one's place, so the command fails as a single process would.
-        if (hadUncaught) process.exitCode ||= EXIT.failed;
+        if (hasFailed) process.exitCode ||= EXIT.failed;
         return;
       }
       if (!hasStarted) return onFailed(reason);
@@ -103,7 +108,7 @@ export class Supervisor implements WorkerOrSupervisor {
     const { pid } = child;
     let failure: CommandError | undefined;
     let hadUncaught = false;
-    this.#children.set(child, { isHealthy: false, stuck: [] });
+    this.#children.set(child, { isHealthy: false, isBusy: true, stuck: [] });
     child.on('message', (received: { sheaf?: string }) => {
       // The user's own code may send messages too, as it would to a process manager.
       if (typeof received?.sheaf !== 'string') return;
@@ -111,10 +116,12 @@ export class Supervisor implements WorkerOrSupervisor {
       switch (message.kind) {
         case 'listening':
           return tell(child, this.#stopping.signal.aborted ? { kind: 'stop' } : { kind: 'start', flags: this.flags });
+        case 'joining':
+          return this.flags.burst && this.ids.add(message.workerId);
         case 'ready':
           return onReady();
-        case 'health':
-          return this.#children.has(child) && this.#children.set(child, message.health);
+        case 'state':
+          return this.#children.has(child) && this.#children.set(child, message.state);
         case 'failed':
           failure = new CommandError(message.message, message.exitCode);
           return;
@@ -139,7 +146,7 @@ export class Supervisor implements WorkerOrSupervisor {
         resolve({
           reason: failure ?? new CommandError(`worker process ${pid} ${how}${cause}.`, EXIT.failed),
           pid,
-          hadUncaught,
+          hasFailed: hadUncaught || code === EXIT.failed,
         });
       });
     });

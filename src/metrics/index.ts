@@ -1,0 +1,72 @@
+import { Registry, type RegistryContentType } from 'prom-client';
+import { App, OptionError, suggest, type TaskClient, type Worker } from '../index.js';
+import { Instruments } from './instruments.js';
+import { measure } from './measure.js';
+
+/** The options of `registerMetrics()`. */
+export interface MetricsOptions<Target = Registry> {
+  /** The prom-client registry to add the metrics to, such as its global `register`. Default: a new one. */
+  registry?: Target;
+  /**
+   * Whose backlog each scrape reads from Redis: the tasks that this process serves, or all that `app.taskNames()` gives.
+   * With `'all'`, a task that has no worker is reported too. Default: `'served'`.
+   */
+  backlog?: 'served' | 'all';
+}
+
+const OPTION_NAMES = ['registry', 'backlog'];
+
+/**
+ * Keeps Prometheus metrics of an app's workers, those made later included, and gives the registry that has them. Apps
+ * may share a registry. Their counts are then added up, and outlast an app that closes.
+ */
+export function registerMetrics<Target extends Registry<RegistryContentType> = Registry>(
+  app: App,
+  options: MetricsOptions<Target> = {},
+): Target {
+  check(app, options);
+  const { registry = new Registry() as Target, backlog = 'served' } = options;
+  const instruments = Instruments.in(registry);
+  if (!instruments.sources.has(app)) {
+    app.onClose(() => instruments.sources.delete(app));
+    measure(app, (measurement) => instruments.record(measurement));
+  }
+  const served = (): string[] => [...new Set(app.workers.flatMap(tasksOf))];
+  const watched = async (): Promise<TaskClient[]> =>
+    (backlog === 'all' ? await app.taskNames() : served()).map((name) => app.taskNamed(name));
+  instruments.sources.set(app, { served, watched, workers: () => app.workers });
+  return registry;
+}
+
+function tasksOf(worker: Worker): string[] {
+  try {
+    return worker.tasks;
+  } catch {
+    // A worker may be made before its tasks have handlers. If they never do, its start() says so.
+    return [];
+  }
+}
+
+function check(app: unknown, options: MetricsOptions<unknown>): void {
+  const refuse = (reason: string): never => {
+    throw new OptionError(`registerMetrics(): ${reason}`);
+  };
+  if (!App.isApp(app)) refuse('the first argument must be an App.');
+  if (typeof options !== 'object' || options === null || isRegistry(options)) {
+    refuse('the options must be an object such as { registry }.');
+  }
+  for (const name of Object.keys(options).filter((name) => !OPTION_NAMES.includes(name))) {
+    refuse(
+      `unknown option "${name}". ${suggest(name, OPTION_NAMES) ?? `The options are: ${OPTION_NAMES.join(', ')}.`}`,
+    );
+  }
+  if (options.registry !== undefined && !isRegistry(options.registry)) {
+    refuse('registry must be a Registry of prom-client.');
+  }
+  if (![undefined, 'served', 'all'].includes(options.backlog)) refuse(`backlog must be 'served' or 'all'.`);
+}
+
+/** The user's registry may come from another copy of prom-client, so `instanceof` would not do. */
+function isRegistry(value: unknown): boolean {
+  return typeof (value as Registry | null)?.registerMetric === 'function';
+}
