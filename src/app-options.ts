@@ -1,4 +1,5 @@
 import { anything, checkOptions, flag, is, wholeNumber } from './batch/check.js';
+import { OptionError } from './batch/errors.js';
 import type { Logger } from './batch/logger.js';
 import { duration, MAX_TIMER_MS, type Seconds, timeZone } from './batch/time.js';
 import { type Address, type BrokerOption, parseAddress } from './broker/address.js';
@@ -23,6 +24,8 @@ export interface AppOptions {
   allowEviction?: boolean;
   /** For tests: `delay()` runs the handler at once on a batch of one, with no Redis and no waits. Default: false. */
   eager?: boolean;
+  /** For tests: calls are checked and kept in `task.recorded`, and run in `app.drain()`, with no Redis. Default: false. */
+  record?: boolean;
   /** Where faults that have no caller are reported. Default: standard error. */
   logger?: Logger;
   /** Makes workers take the messages of Python's Celery, and give it their results. Default: off. */
@@ -40,7 +43,8 @@ export interface AppSettings extends Omit<BrokerSettings, 'logger'> {
   readonly logger: Logger | undefined;
   readonly address: Address;
   readonly timezone: string;
-  readonly eager: boolean;
+  /** Where requests go: to Redis, straight to their handler, or into a recording. */
+  readonly mode: 'redis' | 'eager' | 'record';
   readonly celery: CelerySettings | undefined;
 }
 
@@ -56,6 +60,7 @@ const CHECKS = {
   replicas: wholeNumber(0),
   allowEviction: flag,
   eager: flag,
+  record: flag,
   celery: celerySettings,
   logger: is<Logger>('an object with warn() and error()', (value) => {
     const { warn, error } = (value ?? {}) as Partial<Logger>;
@@ -76,7 +81,9 @@ export function overrides(options: unknown): Omit<ConfigureOptions, 'broker'> & 
 /** Checks an app's options. */
 export function appSettings(options: AppOptions): AppSettings {
   const checked = checkOptions('App', options, CHECKS, HINTS);
-  const fromEnvironment = checked.broker === undefined && !checked.eager ? process.env.SHEAF_BROKER_URL : undefined;
+  if (checked.eager && checked.record) throw new OptionError('App: give eager or record, not both.');
+  const mode = checked.eager ? 'eager' : checked.record ? 'record' : 'redis';
+  const fromEnvironment = checked.broker === undefined && mode === 'redis' ? process.env.SHEAF_BROKER_URL : undefined;
   return {
     address:
       fromEnvironment === undefined
@@ -88,7 +95,7 @@ export function appSettings(options: AppOptions): AppSettings {
     sendTimeoutMs: checked.sendTimeout ?? 10_000,
     replicas: checked.replicas ?? 0,
     allowEviction: checked.allowEviction ?? false,
-    eager: checked.eager ?? false,
+    mode,
     celery: checked.celery,
     logger: checked.logger,
   };

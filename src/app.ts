@@ -9,8 +9,10 @@ import { aboutLimit, defineLimit, type LimitOptions, limitName } from './batch/r
 import type { Schema, SchemaInputs, SchemaOutputs } from './batch/schema.js';
 import type { CallOptions } from './client/call.js';
 import { CloseHooks } from './client/close-hooks.js';
-import { EagerTransport } from './client/eager.js';
 import { Limit } from './client/limit.js';
+import { EagerTransport } from './client/local/eager.js';
+import { RecordTransport } from './client/local/record.js';
+import { type Drained, Recording } from './client/local/recording.js';
 import { AppMiddleware, type Middleware } from './client/middleware.js';
 import { PendingCalls } from './client/pending-calls.js';
 import type { AsyncResult } from './client/results.js';
@@ -39,6 +41,7 @@ type WithSchemas<Options, Args, Result> = Omit<Options, 'schema' | 'resultSchema
 export class App {
   readonly #settings: AppSettings;
   readonly #broker: Broker | undefined;
+  readonly #recording: Recording | undefined;
   readonly #definitions = new Map<string, Definition>();
   readonly #clients = new Map<string, TaskClient>();
   readonly #transports = new Map<string, Transport>();
@@ -50,13 +53,16 @@ export class App {
   readonly #middleware = new AppMiddleware();
   readonly #closeHooks = new CloseHooks();
   readonly #logger: AppLogger;
+  #isClosed = false;
   #closing: Promise<void> | undefined;
 
   constructor(options: AppOptions = {}) {
     const settings = appSettings(options);
     this.#settings = settings;
     this.#logger = new AppLogger(settings.logger);
-    this.#broker = settings.eager ? undefined : new Broker(settings.address, { ...settings, logger: this.#logger });
+    this.#broker =
+      settings.mode === 'redis' ? new Broker(settings.address, { ...settings, logger: this.#logger }) : undefined;
+    this.#recording = settings.mode === 'record' ? new Recording() : undefined;
     Object.defineProperty(this, BRAND, { value: true });
   }
 
@@ -243,6 +249,16 @@ export class App {
     return [...this.#workers];
   }
 
+  /**
+   * In an app that records: runs the recorded calls in batches by the flush rule, with no waits, and then the calls that
+   * those make. It leaves the calls of paused campaigns, and of tasks that have no handler.
+   */
+  async drain(): Promise<Drained> {
+    if (!this.#recording) throw new OptionError('app.drain() needs new App({ record: true }).');
+    if (this.#isClosed) throw new ClosedError('the app is closed. Make a new App to record calls again.');
+    return this.#pending.track(this.#recording.drain());
+  }
+
   /** Connects now, and rejects at once if Redis is away or unfit. Otherwise the first call connects. */
   async connect(): Promise<void> {
     await this.#broker?.connection.connect();
@@ -268,6 +284,7 @@ export class App {
     await Promise.all([...this.#transports.values()].map((transport) => transport.drain()));
     for (const transport of this.#transports.values()) transport.close();
     this.#broker?.close();
+    this.#isClosed = true;
     this.#closeHooks.rethrow();
   }
 
@@ -297,9 +314,11 @@ export class App {
 
   #contextOf(name: string): TaskContext {
     const { timezone, resultExpiresMs } = this.#settings;
+    const transport = this.#transportOf(name);
     return {
       broker: this.#broker,
-      transport: this.#transportOf(name),
+      transport,
+      recorder: transport instanceof RecordTransport ? transport : undefined,
       timezone,
       resultExpiresMs,
       logger: this.#logger,
@@ -310,18 +329,21 @@ export class App {
   }
 
   readonly #transportOf = (name: string): Transport => {
-    const transport =
-      this.#transports.get(name) ??
-      (this.#broker
-        ? new RedisTransport(this.#broker, name)
-        : new EagerTransport(name, () => this.#definitions.get(name), this.#logger, this.#transportOf));
+    const transport = this.#transports.get(name) ?? this.#newTransport(name);
     this.#transports.set(name, transport);
     return transport;
   };
 
+  #newTransport(taskName: string): Transport {
+    if (this.#broker) return new RedisTransport(this.#broker, taskName);
+    const find = (): Definition | undefined => this.#definitions.get(taskName);
+    const host = { taskName, find, logger: this.#logger, pending: this.#pending, transportOf: this.#transportOf };
+    return this.#recording ? new RecordTransport(host, this.#recording) : new EagerTransport(host);
+  }
+
   #requireBroker(use: string): Broker {
     if (this.#closing) throw new ClosedError('the app is closed. Make a new App to use Redis again.');
-    if (!this.#broker) throw new OptionError(`App: ${use} needs Redis, and this app is eager.`);
+    if (!this.#broker) throw new OptionError(`App: ${use} needs Redis, and this app is eager or records.`);
     return this.#broker;
   }
 }

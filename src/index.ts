@@ -45,6 +45,8 @@ export type { Call, CallOptions } from './client/call.js';
 export { Campaign, type CampaignOptions, type CampaignPage, type CampaignSummary } from './client/campaign.js';
 export { type DeadLetter, type DeadLetterPage, type DeadLetterSelection, DeadLetters } from './client/dead-letters.js';
 export { Limit, type LimitStatus, type WindowStatus } from './client/limit.js';
+export type { RecordedCall } from './client/local/record.js';
+export type { Drained } from './client/local/recording.js';
 export type { Middleware, OutgoingCall, SendMiddleware, SentCall } from './client/middleware.js';
 export { AsyncResult, GroupResult, type Progress } from './client/results.js';
 export { SendError } from './client/send-error.js';

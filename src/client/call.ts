@@ -49,6 +49,8 @@ export interface Call<Args extends unknown[] = unknown[]> extends CallOptions {
 /** A request that is ready to send. */
 export interface Prepared extends Outgoing {
   readonly ignoreResult?: boolean;
+  /** The line has only its hash. */
+  readonly collapseKey?: string;
 }
 
 /** Accepts a request's full id, which may start with the name of a campaign. */
@@ -171,7 +173,7 @@ export class CallEncoder {
     const id = ownId === undefined ? this.#ids.next() : this.#prefix + ownId;
     const line = formatLine(id, flags, args, Object.keys(extras).length > 0 ? extras : undefined);
     const { block, slot } = ownId === undefined ? this.#ids : ({} as Partial<IdSource>);
-    return { id, block, slot, flags, rank, line, delayMs: countdown, dueAtMs: eta, ignoreResult };
+    return { id, block, slot, flags, rank, line, delayMs: countdown, dueAtMs: eta, ignoreResult, collapseKey };
   }
 }
 

@@ -20,7 +20,7 @@ export interface CampaignQuery {
   limit: number;
 }
 
-/** Where one task's campaigns are kept: in Redis, or within the process when eager. Names are in their stored form. */
+/** Where one task's campaigns are kept: in Redis, or within the process. Names are in their stored form. */
 export interface CampaignTransport {
   steer(action: CampaignAction, campaign: CampaignSpec): Promise<void>;
   read(query: CampaignQuery): Promise<{ campaigns: StoredCampaign[]; cursor: string | undefined }>;

@@ -86,7 +86,8 @@ export class Limit implements SharedLimit {
   }
 
   #operate<T>(use: string, operation: (broker: Broker) => Promise<T>): Promise<T> {
-    if (!this.#broker) throw new OptionError(`${aboutLimit(this.name)}: ${use} needs Redis, and this app is eager.`);
+    if (!this.#broker)
+      throw new OptionError(`${aboutLimit(this.name)}: ${use} needs Redis, and this app is eager or records.`);
     return this.#pending.track(operation(this.#broker));
   }
 }

@@ -14,6 +14,7 @@ import type { TaskStore } from '../store/task-store.js';
 import { type Call, CallEncoder, type CallOptions, looksGenerated, requestId } from './call.js';
 import { Campaign, type CampaignOptions, type CampaignPage, listCampaigns } from './campaign.js';
 import { DeadLetters } from './dead-letters.js';
+import type { RecordedCall, RecordTransport } from './local/record.js';
 import type { AppMiddleware } from './middleware.js';
 import type { PendingCalls } from './pending-calls.js';
 import { queueFull } from './producer.js';
@@ -26,9 +27,11 @@ import { overriding, type ResultSource } from './wait.js';
 
 /** What a task needs from its app. */
 export interface TaskContext {
-  /** An eager app has none. */
+  /** An app that is eager or records has none. */
   readonly broker: Broker | undefined;
   readonly transport: Transport;
+  /** The same transport, if the app records. */
+  readonly recorder: RecordTransport | undefined;
   readonly timezone: string;
   readonly resultExpiresMs: number;
   readonly logger: Logger;
@@ -117,6 +120,13 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     if (this.#definition?.schema) await validateArgs(this.#definition.schema, args, this.#source.where);
   }
 
+  /** In an app that records: the calls that wait for `app.drain()`, oldest first. */
+  get recorded(): RecordedCall<Args>[] {
+    const { recorder } = this.#context;
+    if (!recorder) throw new OptionError(`${this.#source.where}: recorded needs new App({ record: true }).`);
+    return recorder.recorded as RecordedCall<Args>[];
+  }
+
   /** The handle on a request, from its id. */
   result(id: string): AsyncResult<Value> {
     checkValue(this.#source.where, 'id', id, requestId);
@@ -142,8 +152,10 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
   /** Makes every request that is waiting now due, under one `key` or under all. It does not wait for them to run. */
   async flush(options: KeyOptions = {}): Promise<void> {
     const buffer = this.#bufferIn('flush()', options);
-    // An eager app has nothing waiting.
-    if (this.#context.broker) await this.#steer('flush', buffer);
+    const { broker, recorder } = this.#context;
+    // An eager app has neither, and nothing waiting.
+    if (broker) await this.#steer('flush', buffer);
+    else await recorder?.flush(buffer);
   }
 
   /** Stops every worker from starting batches. Running ones finish, and requests are still accepted. */
@@ -159,6 +171,7 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
   /** Ends as REVOKED every request that is waiting or delayed now, under one `key` or under all, and gives how many. */
   async purge(options: KeyOptions = {}): Promise<number> {
     const buffer = this.#bufferIn('purge()', options);
+    if (this.#context.recorder) return this.#context.recorder.purge(buffer);
     const rule = this.#definition && { ignoreResult: this.#definition.ignoreResult };
     return this.#operate('purge()', (store, broker) => purge(broker, store, { rule, buffer }), buffer);
   }
@@ -221,7 +234,7 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
 
   #broker(use: string): Broker {
     const { broker } = this.#context;
-    if (!broker) throw new OptionError(`${this.#source.where}: ${use} needs Redis, and this app is eager.`);
+    if (!broker) throw new OptionError(`${this.#source.where}: ${use} needs Redis, and this app is eager or records.`);
     return broker;
   }
 }

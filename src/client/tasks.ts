@@ -7,7 +7,7 @@ import type { Batch, Request, RequestData } from '../batch/request.js';
 import type { Result } from '../store/results.js';
 import { ruleOf } from '../store/rule.js';
 import { CallEncoder } from './call.js';
-import { runHere, toResult } from './eager.js';
+import { runHere, toResult } from './local/run-here.js';
 import { type FlushRule, toFlushRule } from './status.js';
 import { TaskClient, type TaskContext } from './task-client.js';
 
@@ -63,9 +63,7 @@ export class DefinedTask<Args extends unknown[] = unknown[], Value = unknown> ex
   /** Runs the handler here on one batch (one for each key, with `groupBy`), with no Redis and no retries. */
   async runBatch(argLists: readonly Args[]): Promise<Result<Value>[]> {
     const encoder = new CallEncoder(this.name, this.#definition, this.#context.timezone);
-    const envelopes = argLists.map(
-      (args, index) => new Envelope(encoder.encode(args).line, readySince(Date.now()), index),
-    );
+    const envelopes = argLists.map((args) => new Envelope(encoder.encode(args).line, readySince(Date.now())));
     const outcomes = await runHere(this.#definition, envelopes, this.#context.logger);
     return outcomes.map(toResult) as Result<Value>[];
   }

@@ -18,7 +18,7 @@ export interface Watcher {
   onError(error: unknown): void;
 }
 
-/** How one task's requests go out and their results come back: through Redis, or within the process when eager. */
+/** How one task's requests go out and their results come back: through Redis, or within the process. */
 export interface Transport {
   readonly campaigns: CampaignTransport;
   /** @param maxWaiting The task's limit, if this process knows it. */

@@ -1,7 +1,7 @@
 import { makeApp, startWorker } from '../support/harness.js';
 
 /** The ways in which an app can run its handlers. */
-export const MODES = ['redis', 'eager'];
+export const MODES = ['redis', 'eager', 'record'];
 
 /** An app of one mode. `finish()` gives the results of some calls, after doing what the mode needs to run them. */
 export function appIn(mode, redis) {

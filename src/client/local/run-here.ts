@@ -1,0 +1,72 @@
+import { outsideCaller } from '../../batch/async-context.js';
+import { decodeValue } from '../../batch/codec.js';
+import type { Definition } from '../../batch/definition.js';
+import type { Envelope } from '../../batch/envelope.js';
+import { asError, OptionError } from '../../batch/errors.js';
+import { groupByKey } from '../../batch/group.js';
+import type { Logger } from '../../batch/logger.js';
+import type { Outcome } from '../../batch/outcome.js';
+import type { Trigger } from '../../batch/request.js';
+import { BatchRun, type RunHost } from '../../batch/run.js';
+import type { Result } from '../../store/results.js';
+
+/** Stands in for a worker and its Redis: it keeps outcomes in memory, and has no limits to wait for. */
+export class LocalRun implements RunHost {
+  readonly outcomes = new Map<Envelope, Outcome>();
+  readonly isLimited = false;
+
+  constructor(
+    private readonly task: Definition,
+    readonly logger: Logger,
+  ) {}
+
+  /** Gives the requests of each key. One that has no key gets its outcome here, and is left out. */
+  async group(envelopes: Envelope[]): Promise<Map<string | undefined, Envelope[]>> {
+    if (!this.task.groupBy) return new Map([[undefined, envelopes]]);
+    return outsideCaller(() => groupByKey(this.task, envelopes, this.report, this.logger));
+  }
+
+  /** Runs the handler on one batch. The caller sees to the async context. */
+  run(envelopes: readonly Envelope[], key: string | undefined, trigger: Trigger): Promise<void> {
+    return new BatchRun(this.task, { id: `local.${envelopes[0]?.id}`, key, trigger, envelopes }, this).run();
+  }
+
+  readonly report = (envelope: Envelope, outcome: Outcome): void => {
+    this.outcomes.set(envelope, outcome);
+  };
+
+  async checkpoint(): Promise<void> {}
+
+  async pace(): Promise<void> {}
+
+  async throttle(): Promise<void> {}
+
+  isolate(_: Envelope, work: () => Promise<void>): Promise<void> {
+    return work();
+  }
+}
+
+/** Runs requests in this process, with no Redis: as one batch, or one for each key. Gives their outcomes in order. */
+export async function runHere(task: Definition, envelopes: Envelope[], logger: Logger): Promise<Outcome[]> {
+  if (!task.handler) throw new OptionError(`${task.where} has no handler in this process. Call handle() first.`);
+  const local = new LocalRun(task, logger);
+  for (const [key, batch] of await local.group(envelopes)) await outsideCaller(() => local.run(batch, key, 'manual'));
+  return envelopes.map((envelope) => local.outcomes.get(envelope) as Outcome);
+}
+
+/** The result that an outcome amounts to. */
+export function toResult(outcome: Outcome): Result {
+  switch (outcome.kind) {
+    case 'success':
+      if (typeof outcome.encoded === 'object') return { state: 'SUCCESS', error: outcome.encoded };
+      return { state: 'SUCCESS', value: outcome.encoded === undefined ? outcome.value : decodeValue(outcome.encoded) };
+    case 'failure':
+      return { state: 'FAILURE', error: asError(outcome.error) };
+    case 'retry':
+      return outcome.error === undefined ? { state: 'RETRY' } : { state: 'RETRY', error: asError(outcome.error) };
+    case 'revoked':
+      return { state: 'REVOKED', error: outcome.error };
+    case 'release':
+      return { state: 'PENDING' };
+  }
+}
