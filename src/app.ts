@@ -19,10 +19,8 @@ import type { AsyncResult } from './client/results.js';
 import { TaskClient, type TaskContext } from './client/task-client.js';
 import { Batches, type BatchHandler, Task, type TaskFunction } from './client/tasks.js';
 import { RedisTransport, type Transport } from './client/transport.js';
-import { listSchedules, type ScheduleStatus } from './schedule/listing.js';
+import type { ScheduleStatus } from './schedule/listing.js';
 import { checkScheduleName, defineSchedule, type Schedule, type ScheduleOptions } from './schedule/options.js';
-import { removeSchedule, SavedScheduler, saveSchedule } from './schedule/saved.js';
-import { Scheduler } from './schedule/scheduler.js';
 import { Broker } from './store/broker.js';
 import { AppListeners, type Listener, type WorkerEvents } from './worker/events.js';
 import { selectTasks, type WorkerOptions, workerSettings } from './worker/options.js';
@@ -212,6 +210,7 @@ export class App {
     const broker = this.#requireBroker('saveSchedule()');
     const save = async (): Promise<void> => {
       if (schedule.call) await this.#clients.get(schedule.task)?.check(schedule.call.args);
+      const { saveSchedule } = await import('./schedule/saved.js');
       await saveSchedule(broker, schedule);
     };
     await this.#pending.track(save());
@@ -219,12 +218,16 @@ export class App {
 
   /** Removes a schedule that was saved, and gives whether there was one. */
   async removeSchedule(name: string): Promise<boolean> {
-    return this.#pending.track(removeSchedule(this.#requireBroker('removeSchedule()'), checkScheduleName(name)));
+    const [broker, checked] = [this.#requireBroker('removeSchedule()'), checkScheduleName(name)];
+    return this.#pending.track(
+      import('./schedule/saved.js').then(({ removeSchedule }) => removeSchedule(broker, checked)),
+    );
   }
 
   /** The schedules in workers' code and those that are saved, the next to run first. */
   async schedules(): Promise<ScheduleStatus[]> {
-    return this.#pending.track(listSchedules(this.#requireBroker('schedules()')));
+    const broker = this.#requireBroker('schedules()');
+    return this.#pending.track(import('./schedule/listing.js').then(({ listSchedules }) => listSchedules(broker)));
   }
 
   /** Makes a worker. It does nothing until `start()`. */
@@ -288,11 +291,15 @@ export class App {
     this.#closeHooks.rethrow();
   }
 
+  /** Each is loaded here, so a program that starts no worker pays nothing for them. */
   async #services(context: ServiceContext): Promise<Service[]> {
     const { celery } = this.#settings;
+    const [{ Scheduler }, { SavedScheduler }] = await Promise.all([
+      import('./schedule/scheduler.js'),
+      import('./schedule/saved.js'),
+    ]);
     const schedulers = [new Scheduler(this.#schedules, context), new SavedScheduler(context)];
     if (!celery) return schedulers;
-    // A program that starts no such worker pays nothing for Celery's code.
     const { CeleryService } = await import('./celery/service.js');
     return [...schedulers, new CeleryService(celery, this.#definitions, context)];
   }

@@ -9,14 +9,12 @@ import { ClosedError, WorkerLostError } from '../batch/errors.js';
 import { NoReplyError } from '../broker/faults.js';
 import type { Broker } from '../store/broker.js';
 import type { StuckBatch } from '../store/snapshot.js';
-import { BufferingConsumer } from './buffering-consumer.js';
+import type { BufferingConsumer } from './buffering-consumer.js';
 import { type AppListeners, Events, type WorkerEvents } from './events.js';
 import type { HeartbeatReply } from './lease-thread.js';
-import { Leases } from './leases.js';
-import { LoopWatch } from './loop-watch.js';
-import { Membership, type WorkerParts } from './membership.js';
+import type { Leases } from './leases.js';
+import type { WorkerParts } from './membership.js';
 import type { WorkerSettings } from './options.js';
-import { Memory, Slots, Suspects } from './slots.js';
 
 /** What a worker needs from its app. */
 export interface WorkerHost {
@@ -64,8 +62,10 @@ export class Worker extends EventEmitter<WorkerEvents> {
   readonly id = `${hostname().replace(/[^\w-].*/, '')}-${process.pid}-${randomBytes(4).toString('hex')}`;
   readonly #host: WorkerHost;
   readonly #settings: WorkerSettings;
-  readonly #parts: WorkerParts;
+  readonly #events: Events;
   readonly #consumers = new Map<string, BufferingConsumer>();
+  /** Made at the first start. */
+  #parts: WorkerParts | undefined;
   #services: Service[] = [];
   #leases: Leases | undefined;
   #timers: NodeJS.Timeout[] = [];
@@ -81,18 +81,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
     super();
     this.#host = host;
     this.#settings = settings;
-    const memory = new Memory();
-    this.#parts = {
-      id: this.id,
-      leaseMs: settings.leaseMs,
-      broker: host.broker,
-      events: new Events(this, host.listeners, host.broker.settings.logger),
-      slots: new Slots(settings.concurrency, memory),
-      memory,
-      suspects: new Suspects(),
-      loop: new LoopWatch(),
-      trips: { quickestMs: Infinity },
-    };
+    this.#events = new Events(this, host.listeners, host.broker.settings.logger);
   }
 
   /** How many batches it runs at once. */
@@ -121,6 +110,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
    * a lease or longer. Otherwise it is empty.
    */
   get stuck(): StuckBatch[] {
+    if (!this.#parts) return [];
     const nowMs = performance.now();
     const running = [...this.#consumers.values()].flatMap(({ membership: { task, running } }) =>
       running.map(({ run: { flushed }, takenAtMs }) => {
@@ -181,17 +171,19 @@ export class Worker extends EventEmitter<WorkerEvents> {
         }
         for (const service of this.#services) await service.refresh();
       } catch (error) {
-        if (!(error instanceof NoReplyError)) this.#parts.events.error(error);
+        if (!(error instanceof NoReplyError)) this.#events.error(error);
         setTimeout(() => this.refresh(), POLL_MS).unref();
       }
     });
   }
 
   async #start(): Promise<void> {
-    const { broker, leaseMs, events } = this.#parts;
+    const [{ broker }, { leaseMs }, events] = [this.#host, this.#settings, this.#events];
     const { prefix, resultExpiresMs } = broker.settings;
     const tasks = this.#host.tasks();
     const { id, concurrency } = this;
+    const { Leases, makeParts } = await import('./engine.js');
+    this.#parts ??= makeParts({ id, leaseMs, broker, events }, concurrency);
     const info = { id, hostname: hostname(), pid: process.pid, concurrency, startedAtMs: Date.now() };
     this.#leases = new Leases(
       { address: broker.address, settings: { prefix, resultExpiresMs, replicas: 0 }, leaseMs, info },
@@ -212,11 +204,10 @@ export class Worker extends EventEmitter<WorkerEvents> {
   }
 
   async #join(task: Definition): Promise<BufferingConsumer> {
-    const membership = new Membership(task, this.#parts);
-    await membership.join();
-    const consumer = new BufferingConsumer(membership);
+    const { join } = await import('./engine.js');
+    const consumer = await join(task, this.#parts as WorkerParts);
     this.#consumers.set(task.name, consumer);
-    this.#leases?.add({ name: task.name, seenSerial: membership.seenSerial });
+    this.#leases?.add({ name: task.name, seenSerial: consumer.membership.seenSerial });
     return consumer;
   }
 
@@ -229,7 +220,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
     // Redis answers each of these with whether the take is lost, which aborts its batches' signals.
     if (wasForgotten) for (const { take } of membership.running) take.open();
     // A report needs no slot, so it does not wait for a take.
-    if (lostSerial) membership.report(lostSerial).catch(this.#parts.events.error);
+    if (lostSerial) membership.report(lostSerial).catch(this.#events.error);
     if (wasForgotten || shouldTake) consumer.wake();
     if (shouldRecover) void membership.recover();
   }
@@ -262,7 +253,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
 
   async #shutDown(): Promise<void> {
     const { shutdownTimeoutMs } = this.#settings;
-    const onError = this.#parts.events.error;
+    const onError = this.#events.error;
     for (const timer of this.#timers.splice(0)) clearInterval(timer);
     const abort = (): unknown =>
       this.#forEachTask(({ membership }) => {

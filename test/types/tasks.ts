@@ -1,6 +1,7 @@
 import { App, type AsyncResult, type Campaign, type CampaignEnding, type Limit, type Rate, type Request } from 'sheaf';
 import { expectTypeOf } from 'vitest';
 import { z } from 'zod';
+import './application.js';
 
 const app = new App({ eager: true });
 type Email = { to: string };
