@@ -10,6 +10,13 @@ export type Client = Redis | Cluster;
 /** The wait before another try. It is well inside half of the shortest lease, so a worker is not taken for dead. */
 export const retryDelayMs = (attempts: number): number => Math.min(attempts * 25, 200);
 
+/** How long a socket may owe a reply before it is replaced. */
+export interface Patience {
+  readonly silenceMs: number;
+  /** The same for a socket that has been idle, or whose process was frozen. It may have died unnoticed meanwhile. */
+  readonly afterIdleMs: number;
+}
+
 const SILENCE_CHECKS = 5;
 
 const tlsFailures = new WeakMap<Client, TlsFailures>();
@@ -17,9 +24,9 @@ const tlsFailures = new WeakMap<Client, TlsFailures>();
 /**
  * Connects with ioredis's own queueing and resending off. It would run a command twice after a lost reply, or long
  * after its caller gave up. `Connection` resends instead, and only what is safe to.
- * @param silenceMs How long a socket may owe a reply before it is replaced.
  */
-export function createClient(address: Address, silenceMs: number): Client {
+export function createClient(address: Address, patience: Patience): Client {
+  const { silenceMs } = patience;
   const defaults = { connectTimeout: Math.max(silenceMs, 1_000), disconnectTimeout: 200, maxLoadingRetryTime: 100 };
   const required = {
     autoResendUnfulfilledCommands: false,
@@ -50,7 +57,7 @@ export function createClient(address: Address, silenceMs: number): Client {
       reconnectOnError: (error) => error.message.startsWith('READONLY'),
     });
     tlsFailures.set(server, failures);
-    return dropWhenSilent(server, silenceMs);
+    return dropWhenSilent(server, patience);
   }
   const { redisOptions, ...options } = address.options;
   const cluster = new Cluster(address.nodes, {
@@ -76,7 +83,7 @@ export function createClient(address: Address, silenceMs: number): Client {
   tlsFailures.set(cluster, failures);
   // Each attempt starts from the listed nodes, so the failures of others no longer explain anything.
   cluster.on('connecting', () => failures.clear());
-  return cluster.on('+node', (server: Redis) => dropWhenSilent(server, silenceMs));
+  return cluster.on('+node', (server: Redis) => dropWhenSilent(server, patience));
 }
 
 /** Why TLS to some Cluster node or Sentinel failed, if it did on the latest try. */
@@ -114,17 +121,28 @@ export function anyServer(client: Client): Redis {
  * Closes a socket that owes a reply and receives nothing. ioredis's `socketTimeout` also fires after a blocked event
  * loop, with the reply there to be read. This counts checks instead, and a block delays only one of them.
  */
-function dropWhenSilent(server: Redis, silenceMs: number): Redis {
+function dropWhenSilent(server: Redis, { silenceMs, afterIdleMs }: Patience): Redis {
+  const checkMs = afterIdleMs / SILENCE_CHECKS;
+  const checksInUse = Math.round(silenceMs / checkMs);
   return server.on('connect', () => {
     let lastBytesRead = 0;
+    // The wall clock, since the monotonic one may stand still while a machine is suspended.
+    let lastCheckAtMs = Date.now();
     let silentChecks = 0;
+    // A new socket has not been idle, so a command that is merely slow gets the longer time when it is sent again.
+    let hasIdled = false;
     const check = (): void => {
       const { stream, commandQueue } = server;
-      silentChecks = commandQueue.length > 0 && stream.bytesRead === lastBytesRead ? silentChecks + 1 : 0;
+      const [owesReply, hasRead] = [commandQueue.length > 0, stream.bytesRead !== lastBytesRead];
+      const wasFrozen = Date.now() - lastCheckAtMs > 2 * checkMs;
+      hasIdled = wasFrozen || (!hasRead && (hasIdled || !owesReply));
+      silentChecks = owesReply && !hasRead ? silentChecks + 1 : 0;
       lastBytesRead = stream.bytesRead;
-      if (silentChecks === SILENCE_CHECKS) stream.destroy(new Error('the connection went silent'));
+      lastCheckAtMs = Date.now();
+      const allowed = hasIdled ? SILENCE_CHECKS : checksInUse;
+      if (silentChecks >= allowed) stream.destroy(new Error('the connection went silent'));
     };
-    const checker = setInterval(check, silenceMs / SILENCE_CHECKS).unref();
+    const checker = setInterval(check, checkMs).unref();
     server.once('close', () => clearInterval(checker));
   });
 }

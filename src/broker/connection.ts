@@ -4,7 +4,7 @@ import { Cluster } from 'ioredis';
 import { deferred } from '../batch/deferred.js';
 import { ClosedError, ConnectError, OptionError } from '../batch/errors.js';
 import type { Address } from './address.js';
-import { anyTlsFailure, type Client, createClient, retryDelayMs } from './client.js';
+import { anyTlsFailure, type Client, createClient, type Patience, retryDelayMs } from './client.js';
 import { type Deadline, Deadlines, EXPIRED, FOREVER } from './deadlines.js';
 import {
   explainHandshake,
@@ -21,7 +21,7 @@ import {
 export interface ConnectionOptions {
   /** How long a request waits for Redis, unless it brings a deadline. */
   timeoutMs: number;
-  /** How long a socket may owe a reply before it is replaced. */
+  /** How long a socket may owe a reply before it is replaced. By default, that follows from `timeoutMs`. */
   silenceMs?: number;
   /** Runs on connecting, until it has passed once. What it throws is given to every request. */
   check?: (client: Client) => Promise<void>;
@@ -33,6 +33,10 @@ export interface RequestOptions {
   /** Rejects with `NoReplyError` instead of resending what may have run, for a command that must not run twice. */
   once?: boolean;
 }
+
+const SILENCE_MS = 5_000;
+// Redis is silent for up to a second while it waits for replicas.
+const SHORTEST_SILENCE_MS = 1_500;
 
 /** One link to Redis. It connects on first use, and carries each request through outages until its deadline. */
 export class Connection extends EventEmitter<{ ready: [Client] }> {
@@ -129,7 +133,7 @@ export class Connection extends EventEmitter<{ ready: [Client] }> {
   }
 
   #open(): Client {
-    const client = createClient(this.address, this.options.silenceMs ?? 5_000);
+    const client = createClient(this.address, patienceOf(this.options));
     const noteHandshake = (error: Error): void => {
       this.#fault = explainHandshake(error, this.address.label) ?? error;
     };
@@ -190,6 +194,12 @@ export class Connection extends EventEmitter<{ ready: [Client] }> {
     this.#isReady = isReady;
     for (const wake of this.#waiting) wake();
   }
+}
+
+/** A request that meets a dead socket, as in a function that has just thawed, keeps half its time for a new one. */
+function patienceOf({ timeoutMs, silenceMs }: ConnectionOptions): Patience {
+  if (silenceMs !== undefined) return { silenceMs, afterIdleMs: silenceMs };
+  return { silenceMs: SILENCE_MS, afterIdleMs: Math.min(SILENCE_MS, Math.max(SHORTEST_SILENCE_MS, timeoutMs / 2)) };
 }
 
 function tlsCauseOf(error: unknown): TlsError | undefined {
