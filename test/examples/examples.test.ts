@@ -110,6 +110,17 @@ test('primes finds the known count, in two processes', async () => {
   expect(output.match(/^Process \d+ searched/gm)).toHaveLength(2);
 });
 
+test('fastify runs its sign-ups in batches, and serves the metrics and the dashboard', async () => {
+  const { output } = await complete('example', 'fastify');
+
+  expect(output.match(/(?<=^Welcoming )\d+/gm)).toEqual(['50', '50', '20']);
+  expect(output).toContain('sheaf_requests_total{task="welcome",outcome="succeeded"} 119');
+  expect(output).toContain('sheaf_backlog{task="welcome",state="dead"} 1');
+  expect(output).toContain('sheaf_healthy 1');
+  expect(output).toContain('The dashboard answers 200, and its data 401 without the token');
+  expect(output).toContain('After a pause from the dashboard, the task is paused: true');
+});
+
 test('Ctrl-C leaves none of the processes of an example running', async () => {
   const run = launch('example', 'primes');
   await expect.poll(() => run.output, { timeout: 100_000 }).toContain('ranges are ready');
