@@ -1,5 +1,6 @@
 import { expect, onTestFinished, test } from 'vitest';
 import { startRedis } from '../../scripts/redis-server.js';
+import { samplesOf } from '../monitoring/support.js';
 import { makeApp, range, sendAll } from '../support/harness.js';
 import { appModule, project, run, startWorkerCommand } from './support.js';
 
@@ -13,10 +14,7 @@ async function setUp(flags) {
   return { redis, cwd, url: new URL(worker.logged('starting')[0].metricsUrl) };
 }
 
-async function scrape(url) {
-  const lines = (await (await fetch(url)).text()).split('\n').filter((line) => /^\w/.test(line));
-  return Object.fromEntries(lines.map((line) => line.split(' ')).map(([name, value]) => [name, Number(value)]));
-}
+const scrape = async (url) => samplesOf(await (await fetch(url)).text());
 
 test.each([
   ['one process', []],
@@ -24,6 +22,7 @@ test.each([
 ])('the metrics of %s agree with the work, and health follows Redis', async (_, flags) => {
   const { redis, url } = await setUp(flags);
   const health = async () => (await fetch(new URL('/healthz', url))).status;
+  expect(await scrape(url)).toMatchObject({ 'sheaf_batches_total{task="task",trigger="count"}': 0 });
   const app = makeApp(redis);
   await (await sendAll(app.taskNamed('task'), range(100))).settled();
   await sendAll(app.taskNamed('task'), range(3));

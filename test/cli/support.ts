@@ -8,7 +8,7 @@ import { testPrefix } from '../support/harness.js';
 
 const root = join(import.meta.dirname, '../..');
 
-/** Writes a project that has Sheaf and zod installed, and gives its folder. */
+/** Writes a project that has Sheaf, zod and pino installed, and gives its folder. */
 export function project(files, packageJson = { type: 'module' }) {
   const dir = mkdtempSync(join(tmpdir(), 'sheaf-cli-'));
   onTestFinished(() => rmSync(dir, { recursive: true, force: true }));
@@ -18,7 +18,7 @@ export function project(files, packageJson = { type: 'module' }) {
   }
   mkdirSync(join(dir, 'node_modules'));
   symlinkSync(root, join(dir, 'node_modules/sheaf'));
-  symlinkSync(join(root, 'node_modules/zod'), join(dir, 'node_modules/zod'));
+  for (const name of ['zod', 'pino']) symlinkSync(join(root, 'node_modules', name), join(dir, 'node_modules', name));
   return dir;
 }
 

@@ -86,10 +86,33 @@ test('stats() counts requests in each state, and status() and history() what has
   ]).toEqual([22, 1, 2, 1]);
 });
 
-test("a batch's span links to the spans of its callers, and is the parent of the handler's", async () => {
+function recordSpans() {
   const exporter = new InMemorySpanExporter();
   new NodeTracerProvider({ spanProcessors: [new SimpleSpanProcessor(exporter)] }).register();
   onTestFinished(() => [trace, context].map((api) => api.disable()));
+  return exporter;
+}
+
+class QuotaError extends Error {}
+
+test.each([
+  ['a success', undefined, () => {}],
+  ['a built-in error', 'TypeError', () => Promise.reject(new TypeError('bad'))],
+  ['a class that sets no name', 'QuotaError', () => Promise.reject(new QuotaError('bad'))],
+  ['thrown text', '_OTHER', () => Promise.reject('bad')],
+  ['a time limit', 'TimeLimitError', (_, batch) => once(batch.signal, 'abort')],
+])('the span of one request has its id, and for %s the error.type %s', async (_, type, handler) => {
+  const exporter = recordSpans();
+  const task = await serve(redis, { flushEvery: 1, timeLimit: 0.3 }, handler);
+  const ended = once(task.worker, 'batchEnd');
+  const { id } = await task.delay();
+  await ended;
+  const [{ attributes }] = exporter.getFinishedSpans();
+  expect([attributes['messaging.message.id'], attributes['error.type']]).toEqual([id, type]);
+});
+
+test("a batch's span links to the spans of its callers, and is the parent of the handler's", async () => {
+  const exporter = recordSpans();
   const tracer = trace.getTracer('test');
   const task = await serve(redis, { flushEvery: 4 }, () => {
     tracer.startSpan('in the handler').end();
@@ -106,6 +129,19 @@ test("a batch's span links to the spans of its callers, and is the parent of the
     name: 'process task',
     kind: SpanKind.CONSUMER,
     status: { code: SpanStatusCode.ERROR },
+  });
+  expect(batch.attributes).toEqual({
+    'messaging.system': 'sheaf',
+    'messaging.operation.name': 'process',
+    'messaging.operation.type': 'process',
+    'messaging.destination.name': 'task',
+    'messaging.client.id': task.worker.id,
+    'messaging.batch.message_count': 4,
+    'server.address': '127.0.0.1',
+    'server.port': redis.server.port,
+    'error.type': 'Error',
+    'sheaf.batch.id': expect.any(String),
+    'sheaf.batch.trigger': 'count',
   });
   expect(batch.links.map((link) => link.context.spanId)).toEqual([single, bulk, bulk]);
   expect(inner.parentSpanContext.spanId).toBe(batch.spanContext().spanId);

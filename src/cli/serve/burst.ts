@@ -46,7 +46,7 @@ export async function drain(
     lookedAtMs = performance.now();
     const statuses = await Promise.all(tasks().map((task) => lookAndFlush(task, wasBusy)));
     const isDone = !wasBusy && !workers.isBusy && !statuses.some((status) => hasWork(status, workers));
-    if (isDone && wasDone) return statuses.filter(({ waiting, delayed }) => waiting + delayed > 0).map(toLeft);
+    if (isDone && wasDone) return leftOf(statuses);
     wasDone = isDone;
   }
 }
@@ -80,8 +80,11 @@ function holdOn({ paused, waiting, pausedWaiting, resting, keys, restingKeys }: 
   return firstKey && restingKeys.count >= keys && isLong(firstKey) ? firstKey.reason : undefined;
 }
 
-function toLeft(status: TaskStatus): Left {
-  return { task: status.name, waiting: status.waiting, delayed: status.delayed, heldBy: holdOn(status) };
+function leftOf(statuses: TaskStatus[]): Left[] {
+  return statuses
+    .filter(({ waiting, delayed }) => waiting + delayed > 0)
+    .map((status) => ({ task: status.name, waiting: status.waiting, delayed: status.delayed, heldBy: holdOn(status) }))
+    .sort((a, b) => a.task.localeCompare(b.task));
 }
 
 /** What a burst leaves of one task, in words. */
