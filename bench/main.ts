@@ -17,6 +17,7 @@ import { measureInRounds } from './rounds.js';
 import type { Row, Settings } from './row.js';
 import { measureSoak } from './soak.js';
 import { measureSpeed } from './speed.js';
+import { startupExperiments } from './startup.js';
 import { measureUpgrade } from './upgrade.js';
 
 interface Flags extends Settings {
@@ -122,12 +123,17 @@ try {
     }
     costs.push(...(await measureCosts(rig, builds, flags)));
   } else {
-    const speed = await measureSpeed(rig, builds, !other || flags.rivals === true, flags);
+    const withRivals = !other || flags.rivals === true;
+    const speed = await measureSpeed(rig, builds, withRivals, flags);
     if (speed.bullmqConcurrency) {
       setup.bullmq = createRequire(import.meta.url)('bullmq/package.json').version;
       setup.bullmqConcurrency = speed.bullmqConcurrency;
     }
-    const experiments = [...latencyExperiments(rig, builds, flags), ...keyCostExperiments(rig, builds, flags)];
+    const experiments = [
+      ...latencyExperiments(rig, builds, flags),
+      ...keyCostExperiments(rig, builds, flags),
+      ...startupExperiments(rig, builds, withRivals),
+    ];
     rows.push(...speed.rows, ...(await measureInRounds(experiments, flags)));
   }
   if (!flags.soak && rows.length + costs.length === 0) command.error(`error: no row's name matches ${flags.only}.`);
