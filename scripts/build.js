@@ -1,4 +1,7 @@
 // Builds dist/. With --check, it only checks the types.
+//
+// Users run the bundles in dist/cjs/, and the command in dist/cli/. The other compiled modules stay in dist/ for the
+// tests of single parts, and "files" in package.json leaves them out of the package.
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import * as fs from 'node:fs';
@@ -19,11 +22,7 @@ const PAGE = 'dashboard/page';
 const COMMAND = join('cli', 'main.js');
 const LUA_FOLDERS = ['store', 'celery'];
 /** The package's entry points: for the name of each in dist/cjs/, its compiled module. */
-const ENTRIES = Object.fromEntries(
-  Object.entries({ index: 'index.js', dashboard: 'dashboard/index.js', metrics: 'metrics/index.js' }).filter(
-    ([, file]) => fs.existsSync(join(root, 'src', dirname(file))),
-  ),
-);
+const ENTRIES = { index: 'index.js', dashboard: 'dashboard/index.js', metrics: 'metrics/index.js' };
 const UNFINISHED = '.unfinished';
 
 /** Compiles the library and the dashboard's browser code side by side, and exits if either has an error. */

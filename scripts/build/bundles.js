@@ -1,11 +1,11 @@
 // The parts of dist/ that are bundled from the compiled library. Each function that bundles gives the paths of the
 // modules that it copied.
-import { readdirSync, readFileSync } from 'node:fs';
-import { basename, dirname, isAbsolute, join } from 'node:path';
+import { copyFileSync, readdirSync, readFileSync } from 'node:fs';
+import { basename, dirname, isAbsolute, join, posix } from 'node:path';
 import { rolldown } from 'rolldown';
 import { write } from './files.js';
 
-// Jest cannot require() these, since they are published only as ES modules.
+// p-queue is published only as an ES module, which Jest cannot require(). The others are its dependencies.
 const COPIED_INTO_COMMONJS = ['p-queue', 'p-timeout', 'eventemitter3'];
 
 async function bundle(library, input, output) {
@@ -30,52 +30,67 @@ export async function addLeaseSource(library) {
     { input: './worker/lease-thread.js', external: ['supports-color'] },
     { minify: true, keepNames: true, codeSplitting: false },
   );
-  write(join(library, 'worker/lease-text.cjs'), `module.exports = ${JSON.stringify(code)};\n`);
-  write(join(library, 'worker/lease-source.cjs'), "exports.leaseThreadSource = () => require('./lease-text.cjs');\n");
+  write(join(library, 'cjs/lease-text.cjs'), `module.exports = ${JSON.stringify(code)};\n`);
+  write(join(library, 'cjs/lease-source.cjs'), "exports.leaseThreadSource = () => require('./lease-text.cjs');\n");
   return moduleIds;
 }
 
-/** Adds cjs/, which is the library for a `require()` that cannot load ES modules, such as Jest's. */
+/**
+ * Bundles the library into cjs/, and replaces each ES entry point with one that re-exports its bundle. So `import` and
+ * `require()` give one copy, which loads in half the time that a module for each source file takes.
+ */
 export async function addCommonJs(library, entries) {
   const leaveOut = {
     name: 'leave-out',
     resolveId(id, importer) {
-      // What is CommonJS already is shared with the ES build.
-      if (id.endsWith('.cjs') && importer.startsWith(library)) {
-        return { id: `../${basename(dirname(join(importer, '..', id)))}/${basename(id)}`, external: true };
-      }
-      const isPackage = !id.startsWith('.') && !isAbsolute(id);
+      // These hold the require() calls that must stay as they are.
+      if (/\/(on-demand|lease-source)\.cjs$/.test(id)) return { id: `./${basename(id)}`, external: true };
+      const isPackage = importer && !id.startsWith('.') && !isAbsolute(id);
       return isPackage && !COPIED_INTO_COMMONJS.includes(id) ? { id, external: true } : null;
     },
   };
-  const input = Object.fromEntries(Object.entries(entries).map(([name, file]) => [name, `./${file}`]));
   const chunks = await bundle(
     library,
     {
-      input,
+      input: { ...entries, 'lease-thread': 'worker/lease-thread.js' },
       plugins: [leaveOut],
       makeAbsoluteExternalsRelative: false,
       transform: { define: { 'import.meta.url': 'moduleUrl' } },
     },
     {
       entryFileNames: '[name].cjs',
-      chunkFileNames: ({ facadeModuleId }) =>
-        `${facadeModuleId ? basename(dirname(facadeModuleId)) : 'shared'}-[hash].cjs`,
+      chunkFileNames: ({ facadeModuleId: file }) => `${file ? basename(dirname(file)) : 'shared'}-[hash].cjs`,
       // A user may bundle these files into an ES module, which has no __filename.
       intro:
-        "const moduleUrl = typeof __filename === 'string' ? require('node:url').pathToFileURL(__filename).href : undefined;",
+        "const moduleUrl = typeof __filename === 'string' ? require('node:url').pathToFileURL(__filename).href : '';",
       // Jest refuses import() unless Node is given a flag.
       dynamicImportInCjs: false,
+      // Node keeps a module's whole text in memory.
+      comments: false,
       keepNames: true,
     },
   );
-  for (const { fileName, code } of chunks) write(join(library, 'cjs', fileName), code);
+  for (const { fileName, code, name, isEntry, exports } of chunks) {
+    write(join(library, 'cjs', fileName), asAscii(code));
+    if (!isEntry || !entries[name]) continue;
+    const target = posix.relative(posix.dirname(entries[name]), `cjs/${fileName}`);
+    write(join(library, entries[name]), `export { ${exports.join(', ')} } from './${target}';\n`);
+  }
+  copyFileSync(join(library, 'batch/on-demand.cjs'), join(library, 'cjs/on-demand.cjs'));
   return chunks.flatMap(({ moduleIds }) => moduleIds);
+}
+
+/** With one character past Latin-1 in it, a module's whole text would take two bytes a character in memory. */
+function asAscii(code) {
+  return code.replace(/[\u0080-\uffff]/g, (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`);
 }
 
 /** Adds the licences of the packages that these modules belong to. */
 export function addNotices(library, modules) {
-  const folders = modules.flatMap((path) => /^.*node_modules[\\/](@[^\\/]+[\\/])?[^\\/]+/.exec(path)?.[0] ?? []);
+  // pnpm builds in a temporary folder that is itself inside node_modules.
+  const folders = modules
+    .filter((path) => !path.startsWith(library))
+    .flatMap((path) => /^.*node_modules[\\/](@[^\\/]+[\\/])?[^\\/]+/.exec(path)?.[0] ?? []);
   const notices = [...new Set(folders)].map((folder) => {
     const { name, version, license } = JSON.parse(readFileSync(join(folder, 'package.json'), 'utf8'));
     const file = readdirSync(folder).find((file) => /^licen[cs]e/i.test(file));

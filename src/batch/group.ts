@@ -1,3 +1,4 @@
+import { types } from 'node:util';
 import type { Check } from './check.js';
 import type { Definition } from './definition.js';
 import type { Envelope } from './envelope.js';
@@ -48,9 +49,9 @@ export const groupKey: Check<string> = (value, refuse) =>
 function checkKey(task: Definition, key: unknown): string {
   const spelt = spellKey(key);
   if (spelt !== undefined) return spelt;
-  const got = typeof key === 'string' ? `${key.length} characters` : key instanceof Promise ? 'a promise' : typeof key;
+  const got = typeof key === 'string' ? `${key.length} characters` : types.isPromise(key) ? 'a promise' : typeof key;
   // Nobody else will ever wait on the promise of an async groupBy.
-  if (key instanceof Promise) key.catch(() => {});
+  if (types.isPromise(key)) key.catch(() => {});
   throw new OptionError(
     `${task.where}: groupBy must give text of at most ${MAX_KEY_LENGTH} characters. It gave ${got}.`,
   );

@@ -1,7 +1,7 @@
-import { createRequire } from 'node:module';
 import { types } from 'node:util';
 import type * as OpenTelemetry from '@opentelemetry/api';
 import { recordError } from './errors.js';
+import onDemand from './on-demand.cjs';
 import type { BatchRun } from './run.js';
 
 // The API is an optional peer. Whoever has it installed and in use has registered it under this global name.
@@ -11,13 +11,8 @@ let loaded: typeof OpenTelemetry | null | undefined;
 
 function openTelemetry(): typeof OpenTelemetry | null {
   if (!(REGISTRATION in globalThis)) return null;
-  if (loaded !== undefined) return loaded;
-  try {
-    loaded = createRequire(import.meta.url)('@opentelemetry/api') as typeof OpenTelemetry;
-  } catch {
-    // Some other package brought its own copy, which this one cannot see.
-    loaded = null;
-  }
+  // It stays null if some other package brought its own copy, which this one cannot see.
+  if (loaded === undefined) loaded = onDemand.openTelemetry() as typeof OpenTelemetry | null;
   return loaded;
 }
 

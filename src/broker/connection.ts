@@ -1,5 +1,6 @@
 import { EventEmitter } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { types } from 'node:util';
 import { Cluster } from 'ioredis';
 import { deferred } from '../batch/deferred.js';
 import { ClosedError, ConnectError, OptionError } from '../batch/errors.js';
@@ -203,5 +204,5 @@ function patienceOf({ timeoutMs, silenceMs }: ConnectionOptions): Patience {
 }
 
 function tlsCauseOf(error: unknown): TlsError | undefined {
-  return error instanceof Error && error.cause instanceof TlsError ? error.cause : undefined;
+  return types.isNativeError(error) && error.cause instanceof TlsError ? error.cause : undefined;
 }

@@ -1,4 +1,5 @@
 import { randomUUID } from 'node:crypto';
+import { types } from 'node:util';
 
 // Python's JSON is wider than JavaScript's: it has NaN, the infinities and integers of any size, and kombu adds
 // objects of the form {"__type__": …, "__value__": …} for other types.
@@ -25,8 +26,8 @@ export function formatPython(value: unknown): string {
   if (typeof value === 'number') return formatNumber(value);
   if (typeof value === 'bigint') return String(value);
   if (typeof value !== 'object') return JSON.stringify(value);
-  if (value instanceof Date) return `"${formatTime(value)}"`;
-  if (value instanceof Uint8Array) {
+  if (types.isDate(value)) return `"${formatTime(value)}"`;
+  if (types.isUint8Array(value)) {
     return JSON.stringify({ __type__: 'base64', __value__: Buffer.from(value).toString('base64') });
   }
   if (Array.isArray(value)) return `[${value.map(formatPython).join(',')}]`;

@@ -1,4 +1,5 @@
 import type { EventEmitter } from 'node:events';
+import { types } from 'node:util';
 import { outsideCaller } from '../batch/async-context.js';
 import { checkValue, is, suggest } from '../batch/check.js';
 import type { Envelope } from '../batch/envelope.js';
@@ -170,7 +171,7 @@ export class Events {
   #call(name: string, listener: CallableFunction, event: unknown): void {
     try {
       const returned = Reflect.apply(listener, this.emitter, [event]);
-      if (returned instanceof Promise) returned.catch((error) => this.#logListener(name, error));
+      if (types.isPromise(returned)) returned.catch((error) => this.#logListener(name, error));
     } catch (error) {
       this.#logListener(name, error);
     }

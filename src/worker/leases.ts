@@ -13,8 +13,8 @@ export interface LeaseListener {
 
 // Sheaf sets these itself, so the thread loses nothing by not getting them.
 const OVERRIDDEN = /Strategy$|^reconnectOnError$/;
-// The path holds from the CommonJS build's folder too.
-const THREAD_FILE = '../worker/lease-thread.js';
+// The build puts it beside the file that holds this module.
+const THREAD_FILE = './lease-thread.cjs';
 const RESTART_MS = 250;
 const PULSE_MS = 120;
 
@@ -73,8 +73,8 @@ export class Leases {
 function startThread(workerData: LeaseOrders): Thread {
   // The process's own flags, such as a loader, are not for this thread.
   const options = { workerData, execArgv: [] };
-  // A CommonJS bundle has no import.meta.url.
-  const file = import.meta.url?.startsWith('file:') && new URL(THREAD_FILE, import.meta.url);
+  // In a bundle, the URL may be empty.
+  const file = import.meta.url && new URL(THREAD_FILE, import.meta.url);
   if (file && existsSync(file)) return new Thread(file, options);
   return new Thread(leaseThreadSource(), { ...options, eval: true });
 }

@@ -1,6 +1,5 @@
 // Runs the user's module. Node runs the JavaScript that it can, and jiti finds and runs the rest.
 import { readFileSync } from 'node:fs';
-import { createRequire } from 'node:module';
 import { fileURLToPath, pathToFileURL } from 'node:url';
 import { createJiti, type Jiti } from 'jiti';
 import { LINK, link } from './link.js';
@@ -51,22 +50,8 @@ function loaderFor(entry: string): Jiti {
     transform,
     extensions: EXTENSIONS,
     interopDefault: false,
-    virtualModules: Object.defineProperties({ [LINK]: link }, libraryOf(entry)),
+    virtualModules: { [LINK]: link },
     // The cache may be in the shared temporary folder, where another user could plant code.
     fsCache: false,
   });
-}
-
-/** The project's Sheaf as Node loads it. jiti would give `import` and `require()` a copy each. */
-function libraryOf(entry: string): PropertyDescriptorMap {
-  const require = createRequire(entry);
-  const isInstalled = (name: string): boolean => {
-    try {
-      return Boolean(require.resolve(name));
-    } catch {
-      return false;
-    }
-  };
-  const names = ['sheaf', 'sheaf/dashboard', 'sheaf/metrics'].filter(isInstalled);
-  return Object.fromEntries(names.map((name) => [name, { get: () => require(name) }]));
 }

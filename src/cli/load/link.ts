@@ -19,7 +19,7 @@ export function link(filename: string, ...[require, importModule, resolve]: Link
   // jiti reads "./a.js" as "./a.ts", but not as "./a.tsx".
   const findTsx = (id: string): string | undefined => (id.endsWith('.js') ? find(id.replace(/js$/, 'tsx')) : undefined);
   const locate = (id: string): string => {
-    if (isBuiltin(id) || id in (require.options.virtualModules ?? {})) return id;
+    if (isBuiltin(id)) return id;
     const aliased = paths(id).map((path) => find(path) ?? findTsx(path));
     return aliased.find(Boolean) ?? (id.endsWith('.js') && !find(id) ? (findTsx(id) ?? id) : id);
   };
