@@ -1,75 +1,64 @@
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { existsSync, mkdtempSync, readdirSync, readFileSync, rmSync } from 'node:fs';
+import { cpSync, existsSync, mkdtempSync, readdirSync, readFileSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
-import { join } from 'node:path';
+import { basename, join } from 'node:path';
+import { createInterface } from 'node:readline';
+import { fileURLToPath } from 'node:url';
 import { publint } from 'publint';
+import semver from 'semver';
 import { afterAll, beforeAll, describe, expect, onTestFinished, test } from 'vitest';
-import { useRedis } from '../support/harness.js';
-import { makeProject, pack, root, run } from './project.js';
+import { baseOf, makeApp, testPrefix, useRedis } from '../support/harness.js';
+import { install, pack, root, run, writeFiles } from './project.js';
+import { JEST_PROJECT, projectOf } from './sources.js';
 
-const INSTALL_TIMEOUT_MS = 300_000;
+const INSTALL_TIMEOUT_MS = 600_000;
+const SHOUTED = ['OATS of 3', 'RYE of 3', 'WHEAT of 3'];
+const EXAMPLE = join(root, 'examples/nestjs');
 
 const redis = useRedis();
 const folder = mkdtempSync(join(tmpdir(), 'sheaf-package-'));
+const installed = join(folder, 'projects');
 let packed = { tarball: '', files: [] };
+
+const bin = (name) => join(installed, 'node_modules/.bin', name);
+const runIn = (project, command, env = {}) => run(project, command, { SHEAF_BROKER_URL: redis.url, ...env });
 
 beforeAll(async () => {
   packed = await pack(folder);
-});
+  // The example brings NestJS, Jest and TypeScript 5.9.
+  const { dependencies, devDependencies } = JSON.parse(readFileSync(join(EXAMPLE, 'package.json'), 'utf8'));
+  const others = Object.entries({ ...dependencies, ...devDependencies, esbuild: '^0.28.2' });
+  await install(installed, [packed.tarball, ...others.map(([name, range]) => `${name}@${range}`)]);
+}, INSTALL_TIMEOUT_MS);
 afterAll(() => rmSync(folder, { recursive: true }));
 
-/** The same small project, in either kind of module. */
-function sourcesFor(type) {
-  const isModule = type === 'module';
-  const loadApp = isModule ? "import { App } from 'sheaf';" : "const { App } = require('sheaf');";
-  const handler = `(requests) => {
-    for (const request of requests) request.resolve(request.args[0].toUpperCase() + ' of ' + requests.length);
-  }`;
-  return {
-    'tasks.ts': `
-      import { App } from 'sheaf';
-      export const app = new App();
-      export const shout = app.batches<[word: string], string>('shout', { flushEvery: 3 }, ${handler});`,
-    'tasks-in-js.js': `
-      ${loadApp}
-      const app = new App();
-      app.batches('shout', { flushEvery: 3 }, ${handler});
-      ${isModule ? 'export { app };' : 'module.exports = { app };'}`,
-    'call.js': `
-      ${loadApp}
-      const app = new App();
-      app.taskNamed('shout').delayMany(['oats', 'rye', 'wheat'], (word) => ({ args: [word] }))
-        .then((results) => results.get({ timeout: 40 }))
-        .then((values) => console.log(JSON.stringify(values)))
-        .finally(() => app.close());`,
-    'embed.js': `
-      ${loadApp}
-      const app = new App();
-      const add = app.task('add', {}, (x, y) => x + y);
-      app.worker().start().then(() => add.delay(2, 3)).then((result) => result.get())
-        .then((sum) => console.log(String(sum)))
-        .finally(() => app.close());`,
-    'mount.js': `
-      ${isModule ? "import * as dashboard from 'sheaf/dashboard';" : "const dashboard = require('sheaf/dashboard');"}
-      console.log(Object.values(dashboard).map((value) => typeof value).join());`,
-    'types.ts': `
-      import * as dashboard from 'sheaf/dashboard';
-      import { shout } from './tasks.js';
-      export const value: Promise<string> = shout.delay('oats').then((result) => result.get());
-      // @ts-expect-error
-      shout.delay(1);
-      // @ts-expect-error
-      dashboard.nothingOfTheKind;`,
-    // With no skipLibCheck, this also checks the package's own declarations.
-    'tsconfig.json': JSON.stringify({
-      compilerOptions: { module: 'nodenext', target: 'es2023', strict: true, noEmit: true, types: ['node'] },
-    }),
+/** Starts the installed command's worker. The function that it gives stops the worker, and gives its output. */
+function startWorker(project, file) {
+  const worker = spawn(bin('sheaf'), ['-A', file, '-b', redis.url, 'worker'], {
+    cwd: project,
+    stdio: ['ignore', 'pipe', 'inherit'],
+  });
+  const closed = once(worker, 'close');
+  const output = worker.stdout.toArray();
+  onTestFinished(() => void worker.kill('SIGKILL'));
+  return async () => {
+    worker.kill('SIGTERM');
+    expect(await closed).toEqual([0, null]);
+    return (await output).join('');
   };
 }
 
-test('the tarball has the build and the licence, and no source', () => {
-  expect(packed.files).toEqual(expect.arrayContaining(['LICENSE', 'dist/index.js', 'dist/index.d.ts']));
+/** Runs Jest, which must pass, and gives how many tests it ran. */
+async function countJestTests(project) {
+  const cache = `--cacheDirectory=${join(folder, 'jest-cache')}`;
+  return JSON.parse(await runIn(project, [bin('jest'), '--json', cache])).numPassedTests;
+}
+
+test('the tarball has the build and the licences, and no source', () => {
+  expect(packed.files).toEqual(
+    expect.arrayContaining(['LICENSE', 'dist/NOTICES.txt', 'dist/index.js', 'dist/index.d.ts']),
+  );
   expect(packed.files.filter((path) => !/^(dist\/|docs\/|[A-Z]+(\.md)?$|package\.json$)/.test(path))).toEqual([]);
 });
 
@@ -79,52 +68,177 @@ test('publint finds nothing wrong', async () => {
   expect(messages).toEqual([]);
 });
 
-describe.each(['module', 'commonjs'])('installed in a project of type "%s"', (type) => {
-  const project = join(folder, type);
-  const node = (file, env = {}) => run(project, [process.execPath, file], { SHEAF_BROKER_URL: redis.url, ...env });
+test('every entry point has the right types, however TypeScript resolves it', async () => {
+  const attw = join(root, 'node_modules/.bin/attw');
+  expect(await run(folder, [attw, packed.tarball, '--no-definitely-typed'])).toContain('No problems found');
+});
 
-  beforeAll(() => makeProject(project, type, packed.tarball, sourcesFor(type)), INSTALL_TIMEOUT_MS);
+test('engines admits the Nodes that are supported, and each dependency runs on them', async () => {
+  const { engines } = JSON.parse(readFileSync(join(installed, 'node_modules/sheaf/package.json'), 'utf8'));
+  const admitted = ['20.18.3', '20.19.0', '21.7.3', '22.11.0', '22.12.0', '24.0.0'].filter((version) =>
+    semver.satisfies(version, engines.node),
+  );
+  expect(admitted).toEqual(['20.19.0', '22.12.0', '24.0.0']);
 
-  test.each(['tasks.ts', 'tasks-in-js.js'])('the command runs a batch from %s, and stops cleanly', async (file) => {
-    const worker = spawn(join(project, 'node_modules/.bin/sheaf'), ['-A', file, '-b', redis.url, 'worker'], {
-      cwd: project,
-      stdio: ['ignore', 'ignore', 'inherit'],
-    });
-    const exited = once(worker, 'exit');
-    onTestFinished(() => void worker.kill('SIGKILL'));
+  const { packages } = JSON.parse(readFileSync(join(root, 'package-lock.json'), 'utf8'));
+  const isNarrower = ({ dev, engines: own }) =>
+    !dev && own?.node && !admitted.every((version) => semver.satisfies(version, own.node));
+  expect(Object.keys(packages).filter((name) => isNarrower(packages[name]))).toEqual([]);
+});
 
-    expect(JSON.parse(await node('call.js'))).toEqual(['OATS of 3', 'RYE of 3', 'WHEAT of 3']);
-    worker.kill('SIGTERM');
-    expect(await exited).toEqual([0, null]);
+describe.each(['module', 'commonjs'])('a project of type "%s"', (type) => {
+  const project = join(installed, type);
+  beforeAll(() => void writeFiles(project, projectOf(type)));
+
+  test.each(['tasks.ts', 'tasks-in-js.js'])(
+    'runs a batch from %s with the command, which stops cleanly',
+    async (file) => {
+      const stop = startWorker(project, file);
+      expect(JSON.parse(await runIn(project, [process.execPath, 'call.js']))).toEqual(SHOUTED);
+      await stop();
+    },
+  );
+
+  // With no skipLibCheck, these also check the package's own declarations.
+  test.each([
+    ['7', 'nodenext', join(root, 'node_modules/.bin/tsc')],
+    ['5.9', 'node16', bin('tsc')],
+    ...(type === 'commonjs' ? [['5.9', 'commonjs', bin('tsc')]] : []),
+  ])('compiles with TypeScript %s and module %s', async (_, module, tsc) => {
+    const compilerOptions = { module, target: 'es2022', strict: true, noEmit: true, types: ['node'] };
+    writeFiles(project, { 'check.json': JSON.stringify({ compilerOptions }) });
+    expect(await run(project, [tsc, '--project', 'check.json'])).toBe('');
   });
+});
 
-  test('the library runs a task with nothing of the command line or the dashboard loaded', async () => {
+describe.each(['module', 'commonjs'])('a program of type "%s"', (type) => {
+  // The library is bundled, so its parts are known by what they define.
+  const PARTS = [
+    'function createProgram',
+    'function dashboardHandler',
+    'function registerMetrics',
+    'CeleryService = class',
+    'function importModule',
+  ];
+  const partsIn = (files) => PARTS.filter((part) => files.some((file) => readFileSync(file, 'utf8').includes(part)));
+
+  test.each([
+    ['make one call', 'call-once.js'],
+    ['run a worker', 'embed.js'],
+  ])('loads nothing of the command, the dashboard, Celery, the loader or luxon to %s', async (_, file) => {
     // V8's coverage names every file that has run, in either kind of module.
-    const coverage = join(project, 'coverage');
-    expect(await node('embed.js', { NODE_V8_COVERAGE: coverage })).toBe('5\n');
+    const coverage = mkdtempSync(join(folder, 'coverage-'));
+    const project = writeFiles(join(installed, type), projectOf(type));
+    await runIn(project, [process.execPath, file], { NODE_V8_COVERAGE: coverage });
     const loaded = readdirSync(coverage)
       .flatMap((name) => JSON.parse(readFileSync(join(coverage, name), 'utf8')).result)
-      .map((script) => script.url);
+      .flatMap(({ url }) => (url.startsWith('file:') ? fileURLToPath(url) : []));
 
-    expect(loaded).toContainEqual(expect.stringContaining('/node_modules/sheaf/dist/index.js'));
-    expect(loaded).toContainEqual(expect.stringContaining('/node_modules/ioredis/'));
-    const unwanted =
-      /node_modules\/(sheaf\/dist\/(cli|dashboard)|commander|jiti|cli-progress|cli-table3|csv-parse|prom-client|uplot)\//;
-    expect(loaded.filter((url) => unwanted.test(url))).toEqual([]);
+    const scripts = packed.files.filter((path) => /\.c?js$/.test(path));
+    expect(partsIn(scripts.map((path) => join(installed, 'node_modules/sheaf', path)))).toEqual(PARTS);
+    expect(partsIn(loaded)).toEqual([]);
+    expect(loaded.filter((path) => /sheaf\/dist\/(cli\/|cjs\/lease-text)/.test(path))).toEqual([]);
+
+    const packages = new Set(loaded.flatMap((path) => /.*node_modules\/([^/]+)/.exec(path)?.[1] ?? []));
+    const unwanted = /^(commander|jiti|@swc|get-tsconfig|chokidar|cli-.*|csv-.*|prom-client|luxon|cron-parser)$/;
+    expect([...packages]).toEqual(expect.arrayContaining(['sheaf', 'ioredis']));
+    expect([...packages].filter((name) => unwanted.test(name))).toEqual([]);
+  });
+});
+
+test('Jest runs batches with no configuration', async () => {
+  expect(await countJestTests(writeFiles(join(installed, 'jest'), JEST_PROJECT))).toBe(4);
+});
+
+describe('a bundle from esbuild', () => {
+  const recipe = /--banner:js="(.*)"/.exec(readFileSync(join(root, 'docs/projects.md'), 'utf8'))[1];
+  const FLAGS = { cjs: ['--format=cjs'], mjs: ['--format=esm', `--banner:js=${recipe}`] };
+
+  /** Bundles a project's file into a folder where no package is installed, and gives the bundle's path. */
+  async function bundle(type, file, extension, flags = []) {
+    const project = writeFiles(join(installed, type), projectOf(type));
+    const path = join(folder, 'deployed', `${type}-${basename(file, '.js')}.${extension}`);
+    await run(project, [
+      bin('esbuild'),
+      file,
+      '--bundle',
+      '--platform=node',
+      `--outfile=${path}`,
+      ...FLAGS[extension],
+      ...flags,
+    ]);
+    return path;
+  }
+
+  test.each([
+    ['module', 'cjs', []],
+    ['module', 'mjs', ['--minify']],
+    ['commonjs', 'cjs', ['--minify']],
+    ['commonjs', 'mjs', []],
+  ])(
+    'of type "%s", as .%s %j, runs a worker that keeps its lease while a handler blocks',
+    async (type, extension, flags) => {
+      const worker = spawn(process.execPath, [await bundle(type, 'everything.js', extension, flags), testPrefix()], {
+        env: { ...process.env, SHEAF_BROKER_URL: redis.url },
+        stdio: ['pipe', 'pipe', 'inherit'],
+      });
+      onTestFinished(() => void worker.kill('SIGKILL'));
+      const lines = createInterface(worker.stdout)[Symbol.asyncIterator]();
+      expect((await lines.next()).value).toBe('blocked');
+
+      const deadlineMs = async () =>
+        Number((await redis.client.zrange(`${baseOf('block')}leases`, 0, 0, 'WITHSCORES')).flat()[1]);
+      const firstMs = await deadlineMs();
+      await expect.poll(deadlineMs).toBeGreaterThan(firstMs + 1_000);
+      worker.stdin.end();
+      expect(JSON.parse((await lines.next()).value)).toEqual({ sizes: [2, 2], pages: [200, 200] });
+    },
+  );
+
+  test("calls a task as an ES module, by the manual's recipe", async () => {
+    const stop = startWorker(writeFiles(join(installed, 'module'), projectOf('module')), 'tasks.ts');
+    const caller = await bundle('module', 'call.js', 'mjs');
+    expect(JSON.parse(await runIn(folder, [process.execPath, caller]))).toEqual(SHOUTED);
+    await stop();
+  });
+});
+
+describe('the NestJS example', () => {
+  const project = join(installed, 'nestjs');
+  const SENT = 'shop@example.com sends 3 emails in one call';
+
+  beforeAll(async () => {
+    cpSync(EXAMPLE, project, { recursive: true, filter: (path) => !['node_modules', 'dist'].includes(basename(path)) });
+    await run(project, [bin('tsc')]);
   });
 
-  test('the dashboard can be imported', async () => {
-    expect(await node('mount.js')).toContain('function');
+  test('runs a batch in its own process', async () => {
+    expect(await runIn(project, [process.execPath, 'dist/main.js'])).toBe(
+      `${SENT}\nsent to ada@example.com\nsent to bob@example.com\nsent to eve@example.com\nthe mailer is closed\n`,
+    );
   });
 
-  test('the types resolve under nodenext', async () => {
-    expect(await run(project, [join(root, 'node_modules/.bin/tsc')])).toBe('');
-  });
+  test.each(['src/worker.ts', 'dist/worker.js'])(
+    'runs a batch under -A %s, and then closes its services',
+    async (file) => {
+      const stop = startWorker(project, file);
+      const welcome = makeApp(redis, { prefix: 'sheaf' }).taskNamed('welcome');
+      const results = await welcome.delayMany(['a', 'b', 'c'], (address) => ({ args: [address] }));
+      expect(await results.get({ timeout: 40 })).toEqual(['sent to a', 'sent to b', 'sent to c']);
+      expect((await stop()).match(/^(shop@|the mailer).*/gm)).toEqual([SENT, 'the mailer is closed']);
+    },
+  );
 
-  test('the library runs a task with no @opentelemetry/api installed', async () => {
-    // prom-client, which only the command uses, brings a copy of it.
-    rmSync(join(project, 'node_modules/@opentelemetry'), { recursive: true, force: true });
-    expect(existsSync(join(project, 'node_modules/sheaf/node_modules/@opentelemetry'))).toBe(false);
-    expect(await node('embed.js')).toBe('5\n');
+  test('passes its Jest tests, each of which builds its module', async () => {
+    expect(await countJestTests(project)).toBe(2);
   });
+});
+
+// This one comes last, because it changes what is installed.
+test.each(['module', 'commonjs'])('a project of type "%s" runs a task with no @opentelemetry/api', async (type) => {
+  // prom-client, which only the metrics use, brings a copy of it.
+  rmSync(join(installed, 'node_modules/@opentelemetry'), { recursive: true, force: true });
+  expect(existsSync(join(installed, 'node_modules/sheaf/node_modules/@opentelemetry'))).toBe(false);
+  const project = writeFiles(join(installed, type), projectOf(type));
+  expect(await runIn(project, [process.execPath, 'embed.js'])).toBe('5\n');
 });

@@ -20,7 +20,7 @@ export async function pack(folder) {
   // Other tests are using dist/, so it must not be rebuilt. Some versions of npm run `prepare` even with
   // --ignore-scripts, so this packs a copy that has no scripts.
   const copy = join(folder, 'copy');
-  for (const name of [...manifest.files, 'README.md', 'LICENSE', '.gitignore', 'src', 'scripts']) {
+  for (const name of ['dist', 'docs', 'CHANGELOG.md', 'README.md', 'LICENSE', '.gitignore', 'src', 'scripts']) {
     if (existsSync(join(root, name))) cpSync(join(root, name), join(copy, name), { recursive: true });
   }
   writeFileSync(join(copy, 'package.json'), JSON.stringify({ ...manifest, scripts: {} }));
@@ -28,12 +28,15 @@ export async function pack(folder) {
   return { tarball: join(copy, filename), files: files.map((file) => file.path) };
 }
 
-/** Makes a user's project of these files, and installs the tarball in it. */
-export async function makeProject(folder, type, tarball, files) {
-  mkdirSync(folder);
-  writeFileSync(join(folder, 'package.json'), JSON.stringify({ name: 'shop', private: true, type }));
+/** Installs packages in a folder. The projects that are then made inside it share them. */
+export async function install(folder, packages) {
+  writeFiles(folder, { 'package.json': '{ "private": true }' });
+  await run(folder, ['npm', 'install', ...packages, '--prefer-offline', '--no-audit', '--no-fund', '--loglevel=error']);
+}
+
+/** Writes these files in a folder, and gives the folder. */
+export function writeFiles(folder, files) {
+  mkdirSync(folder, { recursive: true });
   for (const [name, text] of Object.entries(files)) writeFileSync(join(folder, name), text);
-  const nodeTypes = `@types/node@${manifest.devDependencies['@types/node']}`;
-  const flags = ['--prefer-offline', '--no-audit', '--no-fund', '--loglevel=error'];
-  await run(folder, ['npm', 'install', tarball, nodeTypes, ...flags]);
+  return folder;
 }
