@@ -6,7 +6,7 @@
 //
 // Redis runs a script's declarations anew on each call, and for a small call they would cost more than its work. So
 // constants are written in where they are used, and a function is made only when it is first called: each has a number
-// in the table `F`, whose `__index` makes it. So is a variable that starts as a table, when a function needs it.
+// in the table `F`, whose `__index` makes it. So is a variable whose first value takes no call.
 import assert from 'node:assert';
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -16,6 +16,7 @@ import luaparse from 'luaparse';
  * The start of the task's keys. Like a module's variables, it has an underscore, which no name in the Lua files has.
  */
 const BASE = 'keys_base';
+const META = 'keys_meta';
 
 /** Yields a node and all below it, apart from the `b` of `a.b` and of `{ b = … }`, which is no variable. */
 function* walk(node) {
@@ -57,11 +58,8 @@ class Module {
     const statements = this.#parse().body.flatMap((node) => this.#declare(node) ?? []);
     for (const statement of statements) {
       // Indents and comments go, and every line keeps its number.
-      statement.lua = this.#rewrite(statement.node, statement.needs).replace(/^ *(--.*)?/gm, '');
-      if (statement.isLazy) statement.lua += ' made = true';
-      const made = [...statement.needs].filter((other) => other.isLazy && other !== statement);
-      if (made.length > 0)
-        statement.lua = `local _ = ${made.map(({ number }) => `F[${number}]`).join(', ')} ${statement.lua}`;
+      const lua = this.#rewrite(statement.node, statement.needs).replace(/^ *(--.*)?/gm, '');
+      statement.lua = statement.number ? `made = ${lua}` : lua;
     }
   }
 
@@ -77,7 +75,7 @@ class Module {
     }
   }
 
-  /** Notes the names that a top-level statement declares, and gives the statement if a script may need its text. */
+  /** Notes the names that a top-level statement declares, and gives the statements whose text a script may need. */
   #declare(node) {
     const [first] = node.init ?? [];
     if (node.type === 'ReturnStatement' || node.variables?.[0].name === 'M') return undefined;
@@ -89,13 +87,8 @@ class Module {
       );
       return undefined;
     }
-    const statement = { module: this, node, needs: new Set(), variables: [] };
     const nameOf = (target) => (memberOf(target)?.owner === 'M' ? `M.${target.identifier.name}` : target.name);
-    if (node.type === 'FunctionDeclaration') {
-      statement.number = ++this.bundler.functionCount;
-      this.names.set(nameOf(node.identifier), { lua: `F[${statement.number}]`, needs: [statement] });
-      return statement;
-    }
+    if (node.type === 'FunctionDeclaration') return this.#declareLazily(nameOf(node.identifier), node);
     const targets = node.type === 'LocalStatement' || nameOf(node.variables?.[0] ?? {}) ? node.variables : [];
     if (targets.length > 0 && targets.every((target, at) => this.#isAlias(nameOf(target), node.init[at]))) {
       for (const [at, target] of targets.entries()) {
@@ -106,14 +99,21 @@ class Module {
       }
       return undefined;
     }
+    if (node.type === 'LocalStatement' && ![...walk(node)].some(({ type }) => type === 'CallExpression')) {
+      return targets.map(({ name }, at) => this.#declareLazily(name, node.init[at]));
+    }
+    const statement = { module: this, node, needs: new Set(), variables: [] };
     for (const name of targets.map(nameOf)) {
       statement.variables.push(`${this.name}_${name.replace('.', '_')}`);
       this.names.set(name, { lua: statement.variables.at(-1), needs: [statement] });
     }
-    statement.isLazy =
-      node.type === 'LocalStatement' && node.init.some(({ type }) => type === 'TableConstructorExpression');
-    if (statement.isLazy) statement.number = ++this.bundler.functionCount;
-    else this.body.push(statement);
+    this.body.push(statement);
+    return statement;
+  }
+
+  #declareLazily(name, node) {
+    const statement = { module: this, node, needs: new Set(), number: ++this.bundler.lazyCount };
+    this.names.set(name, { lua: `F[${statement.number}]`, needs: [statement] });
     return statement;
   }
 
@@ -129,7 +129,7 @@ class Module {
     let doneUpTo = root.range[0];
     if (root.type === 'FunctionDeclaration') {
       doneUpTo = root.identifier.range[1];
-      edits.push([[root.range[0], doneUpTo], 'made = function']);
+      edits.push([[root.range[0], doneUpTo], 'function']);
     } else if (isTopLevel) {
       edits.push([[root.range[0], root.variables[0].range[0]], '']);
     }
@@ -161,6 +161,7 @@ class Module {
     const module = owner === 'M' ? this : this.imports.get(owner);
     if (module === 'format') return { lua: literal(format[name] ?? this.fail(node, `format.ts exports no ${name}`)) };
     if (module === 'keys' && name === 'base') return { lua: BASE };
+    if (module === 'keys' && name === 'meta') return { lua: META };
     if (module === 'keys')
       return { lua: `(${BASE} .. ${literal(format.KEYS[name] ?? this.fail(node, `no key is named ${name}`))})` };
     return module && (module.names.get(`M.${name}`) ?? this.fail(node, `${module.name} exports no ${name}`));
@@ -179,18 +180,25 @@ function argumentTable(fields, source, start) {
     const read = { text: value, number: `tonumber(${value})`, flag: `${value} == '1'`, json: `cjson.decode(${value})` }[
       kind
     ];
-    return `${name} = ${isOptional ? `${value} ~= '' and ${read} or nil` : read}`;
+    return `${name} = ${isOptional ? `(${value} or '') ~= '' and ${read} or nil` : read}`;
   });
   return `{ ${entries.join(', ')} }`;
 }
 
-// A nil would cut the list short.
+// A nil ends the list, so only those that nothing follows are left as they are.
 function replyList(fields, table) {
-  const values = Object.entries(fields).map(([name, { kind, fields: parts }]) => {
-    const value = `${table}.${name}`;
-    return `${kind === 'record' ? `${value} and ${replyList(parts, value)}` : value} or false`;
+  const names = Object.keys(fields).map((name) => `${table}.${name}`);
+  const values = Object.values(fields).map(({ kind, fields: parts }, at) => {
+    const value = kind === 'record' ? `${names[at]} and ${replyList(parts, names[at])}` : names[at];
+    return at < names.length - 1 ? `${value} or (${names.slice(at + 1).join(' or ')}) and false` : value;
   });
   return `{ ${values.join(', ')} }`;
+}
+
+function returnStatement(fields) {
+  const [first, ...rest] = Object.keys(fields).map((name) => `reply.${name}`);
+  const startsWithNumber = Object.values(fields)[0]?.kind === 'number' && rest.length > 0;
+  return `return ${startsWithNumber ? `not (${rest.join(' or ')}) and ${first} or ` : ''}${replyList(fields, 'reply')}`;
 }
 
 /** Refuses an entry that names an argument or a part of its reply that is not declared. */
@@ -225,7 +233,7 @@ class Bundler {
   #modules = new Map();
   #indexes = new Map();
   statements = [];
-  functionCount = 0;
+  lazyCount = 0;
 
   constructor(root, folders, format) {
     Object.assign(this, { root, folders, format });
@@ -274,11 +282,11 @@ class Bundler {
 
     const parts = [
       `${script.addsWork ? '' : '#!lua flags=allow-oom'}\n-- sheaf:${script.name}`,
-      `local ${['call', BASE, 'F', ...[...functions, ...body].flatMap(({ variables }) => variables)].join(', ')} = redis.call`,
+      `local ${['call', META, BASE, 'F', ...body.flatMap(({ variables }) => variables)].join(', ')} = redis.call, KEYS[1]`,
       `F = setmetatable({}, { __index = function(_, number) local made`,
       ...search(functions),
       'F[number] = made return made end })',
-      isOnTask ? `${BASE} = KEYS[1]:sub(1, ${-1 - this.format.KEYS.meta.length})` : '',
+      isOnTask ? `${BASE} = ${META}:sub(1, ${-1 - this.format.KEYS.meta.length})` : '',
       ...body,
       // A script on a task is first told whether its connection is new.
       `local args = ${argumentTable(script.args, 'ARGV', isOnTask ? 2 : 1)}`,
@@ -287,7 +295,7 @@ class Bundler {
         : `for name, key in pairs(${argumentTable(script.keys, 'KEYS', 1)}) do args[name] = key end`,
       `local reply = F[${entry.number}](args) or {}`,
       isOnTask ? `F[${save.number}]()` : '',
-      `return ${replyList(script.reply, 'reply')}`,
+      returnStatement(script.reply),
     ];
     return parts.map((part) => this.#indexOf(part));
   }

@@ -172,7 +172,7 @@ export class Producer {
       if (receipt.isFirstCall) await this.broker.listTask(this.store.name);
       answer = (pending, offset) => {
         // A replacement needs no room, so it is not refused because a send before it was.
-        if (offset > receipt.handled && pending.requests.some(collapses)) unseen.push(pending);
+        if (offset > (receipt.handled ?? Infinity) && pending.requests.some(collapses)) unseen.push(pending);
         else pending.resolve(partOf(receipt, offset, pending));
       };
     } catch (error) {
@@ -259,7 +259,7 @@ function callSize(sends: readonly Pending[], start: number): number {
 
 /** The part of a receipt that concerns one send. */
 function partOf(
-  { handled, duplicates = [], refusal }: Values<typeof enqueue.reply>,
+  { handled = Infinity, duplicates = [], refusal }: Values<typeof enqueue.reply>,
   offset: number,
   { requests }: Pending,
 ): Sent {

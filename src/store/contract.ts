@@ -78,30 +78,40 @@ export function script<Args extends Fields, Reply extends Fields, Keys extends F
   return { name, ...declaration };
 }
 
-/** Adds values to a command's arguments, in the order of their fields. */
+/** Adds values to a command's arguments, in the order of their fields. Those that are missing at the end are left out. */
 export function encode(fields: Fields, values: object, sent: (string | number)[]): (string | number)[] {
+  for (let missing = add(fields, values, sent); missing > 0; missing--) sent.pop();
+  return sent;
+}
+
+/** Gives how many of the last values are missing. */
+function add(fields: Fields, values: object, sent: (string | number)[]): number {
+  let missing = 0;
   for (const name in fields) {
     const { kind, fields: parts = fields } = fields[name] as Field;
     const value = (values as Record<string, unknown>)[name];
+    missing = value === undefined ? missing + 1 : 0;
     if (value === undefined) sent.push('');
     else if (kind === 'flag') sent.push(value ? '1' : '');
     else if (kind === 'json') sent.push(JSON.stringify(value));
     else if (kind === 'list') for (const item of value as string[]) sent.push(item);
-    else if (kind === 'rows') for (const row of value as object[]) encode(parts, row, sent);
+    else if (kind === 'rows') for (const row of value as object[]) missing = add(parts, row, sent);
     else sent.push(value as string | number);
   }
-  return sent;
+  return missing;
 }
 
 /** Names the parts of a reply. */
 export function decode<Declared extends Fields>(fields: Declared, reply: unknown): Values<Declared> {
   const values: Record<string, unknown> = {};
+  // A number that nothing follows comes by itself, which is quicker for both sides.
+  const sent = typeof reply === 'number' ? [reply] : (reply as unknown[]);
   let position = 0;
   for (const name in fields) {
     const { kind, fields: parts = fields } = fields[name] as Field;
-    const value = (reply as unknown[])[position++];
+    const value = sent[position++];
     if (kind === 'flag') values[name] = value === 1;
-    else if (value === null) values[name] = undefined;
+    else if (value === null || value === undefined) values[name] = undefined;
     else if (kind === 'record') values[name] = decode(parts, value);
     else if (kind === 'json') values[name] = JSON.parse(String(value));
     else values[name] = kind === 'text' ? String(value) : value;

@@ -117,7 +117,13 @@ export const META = {
     head: 'every lower serial has left the stream',
     headBytes: 'how much of the first entry has left',
   },
-  ids: { newBlock: 'the newest block of ids, which is here instead of in blocks', newBlockText: 'its value' },
+  ids: {
+    runBlock: 'the block of the newest run of ids, whose log does not have that run yet',
+    runSlot: 'its first slot',
+    runSerial: 'its first serial',
+    runCount: 'its length',
+    runTag: 'the tag of its lane, unless that is the main one',
+  },
   parked: { largestParked: 'no parked request is larger', retried: 'members of retry-ages' },
   lanes: {
     others: "ready requests in the other lanes of the task's own buffer",

@@ -45,11 +45,11 @@ const SENDING = {
 };
 
 const SENT = {
-  /** How many requests, from the first, were dealt with; and the positions of the duplicates among them. */
-  handled: number,
+  nowMs: number,
+  /** How many requests, from the first, were dealt with, unless it is all. `duplicates` are positions among those. */
+  handled: optional(number),
   duplicates: optional(list<number>()),
   isFirstCall: flag,
-  nowMs: number,
   /** Why a campaign did not take the rest. */
   refusal: optional(oneOf<Refusal>()),
 };

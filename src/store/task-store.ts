@@ -62,13 +62,10 @@ export class TaskStore {
       const isKnown = socket === undefined && sentOn.get(server.stream)?.has(script);
       socket = server.stream;
       if (!isKnown && socket) sentOn.set(socket, (sentOn.get(socket) ?? new Set<Script>()).add(script));
-      const start = [
-        isKnown ? hashOf(script) : sourceOf(script),
-        '2',
-        meta,
-        absent,
-        socket === this.#knownSocket ? '' : '1',
-      ];
+      const lua = isKnown ? hashOf(script) : sourceOf(script);
+      const isNew = socket === this.#knownSocket ? '' : '1';
+      // Only a Cluster has a use for the key that is absent.
+      const start = server === client ? [lua, '1', meta, isNew] : [lua, '2', meta, absent, isNew];
       const reply = server.call(isKnown ? 'evalsha' : 'eval', encode(script.args, args, start));
       return this.settings.replicas > 0 && options?.replicated ? this.#replicate(server, reply) : reply;
     };

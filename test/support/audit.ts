@@ -360,9 +360,12 @@ class Audit {
 
   ids(requests) {
     const indexed = new Map(this.map(KEYS.places));
-    const blocks = [...this.map(KEYS.blocks)];
-    if (this.meta.get('newBlock')?.length > 1) blocks.push([this.meta.get('newBlock'), this.meta.get('newBlockText')]);
-    for (const [name, text] of blocks) {
+    for (let at = 0; this.meta.get('runBlock')?.length > 1 && at < this.number('runCount'); at++) {
+      const id = `${this.meta.get('runBlock')}.${(this.number('runSlot') + at).toString(16).padStart(2, '0')}`;
+      this.check(!indexed.has(id), `${id} is in both indexes`);
+      indexed.set(id, this.meta.get('runTag') + (this.number('runSerial') + at));
+    }
+    for (const [name, text] of this.map(KEYS.blocks)) {
       const [count, base, log] = text.split(' ');
       const serials = new Map();
       for (const [, sign, ...parts] of log.matchAll(/([+-])(..)(..)([0-9a-f]*):?([\d/]*)/g)) {

@@ -216,7 +216,7 @@ local function admitCall(args, isFirstCall, campaign)
   -- Only duplicates get through to a campaign that is sealed.
   local isClosed = campaign and campaign.closesAs
   if isClosed then room = 0 end
-  local reply = { handled = 0, nowMs = task.now, isFirstCall = isFirstCall or nil }
+  local reply, total, isWhole = { nowMs = task.now }, 0, #args.runs > 0
   local sentAt = args.sentAtMs and (args.sentAtMs < 0 and task.now + args.sentAtMs or args.sentAtMs)
   local admitRun = sentAt and meta.eraAt >= sentAt and runAfterRollback or M.run
   for _, run in ipairs(args.runs) do
@@ -224,14 +224,15 @@ local function admitCall(args, isFirstCall, campaign)
     local handled, added, duplicates = admitRun(run, room, campaign)
     for i = 1, duplicates and #duplicates or 0 do
       reply.duplicates = reply.duplicates or {}
-      reply.duplicates[#reply.duplicates + 1] = reply.handled + duplicates[i] - 1
+      reply.duplicates[#reply.duplicates + 1] = total + duplicates[i] - 1
     end
-    reply.handled, room = reply.handled + handled, room - added
-    if handled < run.count then
-      reply.refusal = isClosed
-      break
-    end
+    total, room, isWhole = total + handled, room - added, handled == run.count
+    if not isWhole then break end
   end
+  if not isWhole then
+    reply.handled, reply.refusal = total, #args.runs > 0 and isClosed or nil
+  end
+  if isFirstCall then reply.isFirstCall = true end
   if sentAt then rollback.noteResend(firstSerial, sentAt) end
   return reply
 end

@@ -9,8 +9,8 @@
 --
 --     <how many> <a serial> then any number of  +<slot><count><serial, less that one>  and  -<slot><count>, in hex
 --
--- A run that is not in the main lane ends in a colon and the tag of its lane. The newest block is kept in `meta`
--- instead, which saves a caller that sends one request at a time two commands for each.
+-- A run that is not in the main lane ends in a colon and the tag of its lane. The newest run stays in `meta` for as
+-- long as it grows, so a caller that sends one request at a time pays only for a count.
 --
 -- An own id stays taken for a while after its request has ended. That is its claim.
 local bulk = require('bulk')
@@ -37,18 +37,18 @@ end
 
 -- Gives how many ids a block holds, the serial that its log counts from, and the log.
 local function readBlock(name)
-  local text = name == meta.newBlock and meta.newBlockText or call('HGET', keys.blocks, name)
-  if not text then return 0, 0, '' end
-  local count, base, logAt = text:match('^(%d+) (%d+) ()')
-  return tonumber(count), tonumber(base), text:sub(logAt)
+  local count, base, log = (call('HGET', keys.blocks, name) or '0 0 '):match('^(%d+) (%d+) (.*)')
+  count, base = tonumber(count), tonumber(base)
+  if name ~= meta.runBlock then return count, base, log end
+  if count == 0 then base = meta.runSerial end
+  local run = string.format('+%02x%02x%x', meta.runSlot, meta.runCount, meta.runSerial - base)
+  return count + meta.runCount, base, log .. run .. (meta.runTag == '' and '' or ':' .. meta.runTag)
 end
 
 local function writeBlock(name, count, base, log)
-  local text = count > 0 and string.format('%d %d ', count, base) .. log
-  if name == meta.newBlock then
-    meta.newBlock, meta.newBlockText = text and name or 0, text or 0
-  elseif text then
-    call('HSET', keys.blocks, name, text)
+  if name == meta.runBlock then meta.runBlock = 0 end
+  if count > 0 then
+    call('HSET', keys.blocks, name, string.format('%d %d ', count, base) .. log)
   else
     call('HDEL', keys.blocks, name)
   end
@@ -93,20 +93,20 @@ end
 
 -- Notes a run of consecutive ids that Sheaf made, by its first id and serial. `tag` is empty in the main lane.
 function M.addRun(id, count, serial, tag)
-  local name, slot, tail = id:sub(1, -4), id:sub(-2), tag == '' and tag or ':' .. tag
+  local name, slot, grown = id:sub(1, -4), tonumber(id:sub(-2), 16), meta.runCount
   -- What this script has read of the block is about to be out of date.
   if blocks[name] then saveBlock(name) end
-  local held, base, log = readBlock(name)
-  -- A run that follows straight on from a block's only run joins it, which keeps the log short.
-  local follows = serial == base + held and log:sub(#'+00000' + 1) == tail
-  if follows and tonumber(slot, 16) == tonumber(log:sub(2, 3), 16) + held then
-    return writeBlock(name, held + count, base, string.format('%s%02x0%s', log:sub(1, 3), held + count, tail))
+  if
+    name == meta.runBlock
+    and slot == meta.runSlot + grown
+    and serial == meta.runSerial + grown
+    and tag == meta.runTag
+  then
+    meta.runCount = grown + count
+    return
   end
-  if held == 0 then
-    if meta.newBlock ~= 0 then call('HSET', keys.blocks, meta.newBlock, meta.newBlockText) end
-    meta.newBlock, base = name, serial
-  end
-  writeBlock(name, held + count, base, log .. string.format('+%s%02x%x%s', slot, count, serial - base, tail))
+  if meta.runBlock ~= 0 then writeBlock(meta.runBlock, readBlock(meta.runBlock)) end
+  meta.runBlock, meta.runSlot, meta.runCount, meta.runSerial, meta.runTag = name, slot, count, serial, tag
 end
 
 -- Takes an id and then its place, for each of some requests.

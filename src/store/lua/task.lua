@@ -42,7 +42,7 @@ M.now = math.max(M.wall + meta.clockOffset, stored.seenAt)
 -- A task that has no keys yet starts its serials at the time, above those of any keys that Redis has lost.
 if stored.era == 0 then stored.lastSerial = M.micros end
 
-local exitHooks, decodedRule = nil, nil
+local exitHooks, decodedRule = false, false
 
 -- Gives the first of `count` new serials. Requests, takes and dead letters all draw on them.
 function M.serials(count)
@@ -65,7 +65,7 @@ end
 
 function M.setRule(rule)
   if rule ~= M.ruleText then call('HSET', keys.meta, 'rule', rule) end
-  M.ruleText, decodedRule = rule, nil
+  M.ruleText, decodedRule = rule, false
   local decoded = M.rule() or {}
   meta.maxWaiting, meta.ruleRank, meta.quietMs = decoded.maxWaiting or 0, decoded.rank or 0, decoded.flushQuietMs or 0
 end
