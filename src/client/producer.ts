@@ -8,7 +8,7 @@ import { type CampaignSpec, type Refusal, refusalError } from '../store/campaign
 import type { Values } from '../store/contract.js';
 import { RECEIPT_MS } from '../store/format.js';
 import { type Outgoing, type Run, toRuns } from '../store/runs.js';
-import { addToCampaign, enqueue } from '../store/scripts.js';
+import { addToCampaign, enqueue, enqueuePlain } from '../store/scripts.js';
 import type { TaskStore } from '../store/task-store.js';
 import { SendError } from './send-error.js';
 
@@ -48,6 +48,21 @@ class EnqueueCall {
     /** The task's clock is ahead of the `performance` clock by this much at least, if that is known. */
     private readonly leadMs?: number,
   ) {}
+
+  /** Most single calls are one run with no options, for which Redis has a shorter way. */
+  get isPlain(): boolean {
+    const run = this.runs.length === 1 ? this.runs[0] : undefined;
+    return run !== undefined && (run.delayMs ?? run.dueAtMs ?? run.rank ?? this.maxWaiting) === undefined;
+  }
+
+  /** That of its first run, as are the `lines`. */
+  get count(): number {
+    return this.runs[0]?.count ?? 0;
+  }
+
+  get lines(): string {
+    return this.runs[0]?.lines ?? '';
+  }
 
   /** It is read as each copy goes out. It errs early, since a copy may be slow on its way. */
   get sentAtMs(): number | undefined {
@@ -166,7 +181,10 @@ export class Producer {
     const unseen: Pending[] = [];
     let answer: (pending: Pending, offset: number) => void;
     try {
-      const receipt = await this.store.run(campaign ? addToCampaign : enqueue, call, { deadline, replicated: true });
+      const options = { deadline, replicated: true };
+      const receipt = await (requests[0]?.flags === '' && call.isPlain
+        ? this.store.run(enqueuePlain, call, options)
+        : this.store.run(campaign ? addToCampaign : enqueue, call, options));
       this.#stallsAt = FOREVER;
       this.#leadMs = receipt.nowMs - performance.now();
       if (receipt.isFirstCall) await this.broker.listTask(this.store.name);

@@ -247,6 +247,7 @@ export const BATCH_MARK = '\x1c';
 
 /** An id that Sheaf made is its block, a dot, and its slot in two hex digits. */
 export const BLOCK_LENGTH = 20;
+export const ID_LENGTH = BLOCK_LENGTH + 3;
 
 /** Stands in a result, before a hash, in the place of an error that is stored once. */
 export const ERROR_MARK = '@';

@@ -54,7 +54,14 @@ const SENT = {
   refusal: optional(oneOf<Refusal>()),
 };
 
-export const enqueue = script('enqueue', {
+export const enqueuePlain = script('enqueue', {
+  entry: 'admit.enqueuePlain',
+  addsWork: true,
+  args: { ...CALL, count: number, lines: text, sentAtMs: SENDING.sentAtMs },
+  reply: SENT,
+});
+
+export const enqueue = script('enqueue-runs', {
   entry: 'admit.enqueue',
   addsWork: true,
   args: { ...SENDING, runs: rows(RUN) },

@@ -38,7 +38,7 @@ const WORKER_SCRIPTS = [
   ...['take', 'take', 'take', 'settle', 'settle', 'tick', 'heartbeat', 'outbox-page', 'call-back'],
   ...['limit-reserve', 'pace', 'schedules-advance'],
 ];
-const PRODUCER_SCRIPTS = ['enqueue', 'enqueue', 'campaign-add', 'campaign-steer'];
+const PRODUCER_SCRIPTS = ['enqueue', 'enqueue-runs', 'enqueue-runs', 'campaign-add', 'campaign-steer'];
 
 const isOnTask =
   (task: string) =>

@@ -29,7 +29,7 @@ async function takeAway(proxy, app) {
 describe('a lost reply', () => {
   test('adds nothing, and its request is not called a duplicate of itself', async () => {
     const { proxy, task, stored } = await caller();
-    const dropped = proxy.dropReply('enqueue');
+    const dropped = proxy.dropReply('enqueue-runs');
     const results = await Promise.all([task.delay(1), task.applyAsync([2], { id: 'two' })]);
     await dropped;
     expect(results.map((result) => result.duplicate)).toEqual([false, false]);
@@ -38,7 +38,7 @@ describe('a lost reply', () => {
 
   test('in the middle of delayMany() keeps the count and the order', async () => {
     const { proxy, task, stored } = await caller();
-    const dropped = proxy.dropReply(({ name, args }) => name === 'enqueue' && args.join().includes('[1500]'));
+    const dropped = proxy.dropReply(({ name, args }) => name === 'enqueue-runs' && args.join().includes('[1500]'));
     expect((await sendAll(task, range(2_500))).accepted).toBe(2_500);
     await dropped;
     expect(await stored()).toEqual(range(2_500));
@@ -181,7 +181,7 @@ describe('resend()', () => {
   test('lets a failed delayMany() go on where it stopped', async () => {
     const { proxy, task, stored } = await caller(QUICK);
     const values = range(3_500);
-    void proxy.dropReply(({ name, args }) => name === 'enqueue' && args.join().includes('[1500]'), 'refuse');
+    void proxy.dropReply(({ name, args }) => name === 'enqueue-runs' && args.join().includes('[1500]'), 'refuse');
     const error = await failureOf(sendAll(task, values));
     proxy.restore();
     await error.resend();

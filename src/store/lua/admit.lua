@@ -242,6 +242,25 @@ function M.enqueue(args)
   return receipts.once(args, admitCall)
 end
 
+-- A script has to make each function that it uses, which for one request costs more than the work. So this skips the
+-- steps of `admitCall` that have nothing to do, unless the task's own options or a resend need them.
+local function admitPlainRun(run, isFirstCall)
+  if run.sentAtMs or meta.maxWaiting > 0 or (meta.ruleRank > 0 and meta.ruleRank ~= format.NORMAL) then
+    return admitCall({ runs = { run }, sentAtMs = run.sentAtMs }, isFirstCall)
+  end
+  ids.addRun(run.lines:sub(1, format.ID_LENGTH), run.count, lanes.append(meta, run.count, run.lines, task.now), '')
+  if not wake.isPending() then
+    firstReadyAt, topRank = task.now, format.NORMAL
+    task.onExit(announce)
+  end
+  return { nowMs = task.now, isFirstCall = isFirstCall or nil }
+end
+
+-- A caller's call that is one run, of requests with no options.
+function M.enqueuePlain(args)
+  return receipts.once(args, admitPlainRun)
+end
+
 local function addToCampaign(args, isFirstCall)
   local campaign, refusal = campaigns.open(args.campaign)
   if not campaign then return { handled = 0, nowMs = task.now, refusal = refusal, isFirstCall = isFirstCall } end

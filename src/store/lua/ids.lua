@@ -22,7 +22,6 @@ local M = {}
 local call, meta = redis.call, task.meta
 
 local CLAIMS_PER_RUN = 500
-local GENERATED_LENGTH = format.BLOCK_LENGTH + 3
 local DOT, SLASH = 46, 47
 
 -- Claims are written as the script ends, and `isNewClaim` has their ids until then.
@@ -30,8 +29,8 @@ local blocks, newClaims, isNewClaim, claimMs = {}, nil, nil, nil
 
 -- Gives the block and the slot of an id that has the form of Sheaf's own, which may follow the name of a campaign.
 function M.slotOf(id)
-  if #id ~= GENERATED_LENGTH and id:byte(-GENERATED_LENGTH - 1) ~= SLASH then return nil end
-  local slot = id:match('^[0-9a-f]+%.([0-9a-f][0-9a-f])$', -GENERATED_LENGTH)
+  if #id ~= format.ID_LENGTH and id:byte(-format.ID_LENGTH - 1) ~= SLASH then return nil end
+  local slot = id:match('^[0-9a-f]+%.([0-9a-f][0-9a-f])$', -format.ID_LENGTH)
   return slot and id:sub(1, -4), slot and tonumber(slot, 16)
 end
 
