@@ -1,6 +1,6 @@
 // The short forms in which a settlement sends many outcomes, so that its script need not look at each request.
 import { type Envelope, isGeneratedId, OWN_ID } from '../batch/envelope.js';
-import { SERIAL_DIGITS } from './format.js';
+import { BLOCK_MARK, SERIAL_DIGITS } from './format.js';
 import { resultGroup } from './results.js';
 
 /** A block of ids, how many of them leave it, and their slots as lua/ids.lua logs them. */
@@ -28,8 +28,9 @@ interface SentOutcomes {
   /** A field and then its outcome; and the length of the longest value. */
   values: string[];
   largest: number;
-  /** Those with a short value or none, whose ids Sheaf made. */
-  blocks: [name: string, lines: string][];
+  /** Those with a short value or none, whose ids Sheaf made: the field of each block, and the lines to add to it. */
+  blockFields: string[];
+  blockLines: string[];
   /** The groups of ids whose callers are to be woken, a line each. */
   groups: string;
 }
@@ -110,7 +111,7 @@ class CampaignSuccesses {
     this.#count++;
     if (isKept && group !== this.#groups.at(-1)) this.#groups.push(group);
     if (value.length > SHORT_VALUE_LENGTH || !(block || isGeneratedId(flags))) {
-      this.#values.push(id.slice(id.indexOf('/') + 1), `S${value}`);
+      this.#values.push(withoutCampaign(id), `S${value}`);
       this.#largest = Math.max(this.#largest, value.length);
       return;
     }
@@ -129,7 +130,8 @@ class CampaignSuccesses {
       count: this.#count,
       values: this.#values,
       largest: this.#largest,
-      blocks: Array.from(this.#blocks, ([name, { slots, lines }]) => [name, lines + logOf(slots, '', 'S\n')]),
+      blockFields: Array.from(this.#blocks.keys(), (name) => BLOCK_MARK + withoutCampaign(name)),
+      blockLines: Array.from(this.#blocks.values(), ({ slots, lines }) => lines + logOf(slots, '', 'S\n')),
       groups: this.#groups.join('\n'),
     };
   }
@@ -157,11 +159,15 @@ export class Blocks {
   }
 }
 
+function withoutCampaign(id: string): string {
+  return id.slice(id.indexOf('/') + 1);
+}
+
 /** Spells each stretch of slots as its first slot and its length, between two marks. */
 function logOf(slots: readonly number[], before: string, after: string): string {
-  return spans(slots)
-    .map(([from, to]) => before + HEX[from] + HEX[to - from + 1] + after)
-    .join('');
+  let log = '';
+  for (const [from, to] of spans(slots)) log += before + HEX[from] + HEX[to - from + 1] + after;
+  return log;
 }
 
 /** The place in its block of an id that Sheaf made. */

@@ -179,7 +179,11 @@ export const META = {
     partitionRank: 'the rank of the most urgent request in the last of them',
     awaitedPartition: 'less urgent keys wait for the take with this count',
   },
-  takes: { lockCount: 'fields of locks', partition: 'the take that is being partitioned', partitionAt: 'since when' },
+  takes: {
+    lockCount: 'fields of locks',
+    partition: 'the take that is being partitioned',
+    partitionAt: 'when it was taken, or last had some of its requests moved',
+  },
   wake: {
     timerAt: 'a worker has been told to look by this time',
     keeper: 'the worker that holds the timer',
@@ -232,6 +236,15 @@ export const MAIN_LANE = MAIN_BUFFER + PLAIN_TAG;
 
 /** Parts the scores of a sorted set, such as one band for each priority. No time, count or size reaches it. */
 export const BAND = 1e14;
+
+/**
+ * The layouts of a key's record and a lane's, as Lua's `struct` spells them. Most need only the short form.
+ * lua/keyed.lua and lua/turns.lua name the fields.
+ */
+export const SHORT_KEY_RECORD = '<i4i6i7';
+export const KEY_RECORD = `${SHORT_KEY_RECORD}Bi4i6i7i7i7i7`;
+export const SHORT_LANE_RECORD = '<Bi7i7i4i6';
+export const LANE_RECORD = `${SHORT_LANE_RECORD}i7i7i4i6i4i7i4`;
 
 /** The band of the keys that are resting, which comes after that of every priority. */
 export const RESTING = 4;

@@ -1,8 +1,15 @@
 // Checks every counter and index of a task against its real keys. It reads the stored format by itself, and shares
-// nothing with the engine but the names of the keys.
+// nothing with the engine but the names of the keys and the layouts of two records.
 import { createHash } from 'node:crypto';
 import type { Redis } from 'ioredis';
-import { KEYS, VERSION } from '../../dist/store/format.js';
+import {
+  KEY_RECORD,
+  KEYS,
+  LANE_RECORD,
+  SHORT_KEY_RECORD,
+  SHORT_LANE_RECORD,
+  VERSION,
+} from '../../dist/store/format.js';
 
 // One script, so that the audit may run at any moment. Gives each key's name, whether it expires, and its contents.
 const READ_TASK = `#!lua flags=no-writes,allow-oom
@@ -10,6 +17,10 @@ local base, found = ARGV[1], {}
 local READS = {
   hash = { 'HGETALL' }, string = { 'STRLEN' }, set = { 'SMEMBERS' }, list = { 'LRANGE', 0, -1 },
   zset = { 'ZRANGE', 0, -1, 'WITHSCORES' }, stream = { 'XRANGE', '-', '+' },
+}
+local LAYOUTS = {
+  ['${KEYS.lanes}'] = { '${SHORT_LANE_RECORD}', '${LANE_RECORD}' },
+  ['${KEYS.buffers}'] = { '${SHORT_KEY_RECORD}', '${KEY_RECORD}' },
 }
 for _, key in ipairs(redis.call('KEYS', base:gsub('[%[%]*?\\\\]', '\\\\%0') .. '*')) do
   local name, read = key:sub(#base + 1), READS[redis.call('TYPE', key).ok]
@@ -19,9 +30,11 @@ for _, key in ipairs(redis.call('KEYS', base:gsub('[%[%]*?\\\\]', '\\\\%0') .. '
       contents[#contents + 1] = field
       contents[#contents + 1] = value
     end
-    local isPacked = name == '${KEYS.lanes}' or name == '${KEYS.buffers}' or name == '${KEYS.campaigns}'
-    for i = 2, isPacked and #contents or 0, 2 do
-      local values = { cmsgpack.unpack(contents[i]) }
+    local layouts = LAYOUTS[name]
+    for i = 2, (layouts or name == '${KEYS.campaigns}') and #contents or 0, 2 do
+      local layout = layouts and layouts[#contents[i] == struct.size(layouts[1]) and 1 or 2]
+      local values = layout and { struct.unpack(layout, contents[i]) } or { cmsgpack.unpack(contents[i]) }
+      if layout then values[#values] = nil end
       for at, value in ipairs(values) do values[at] = type(value) == 'number' and string.format('%d', value) or value end
       contents[i] = cjson.encode(values)
     end
@@ -72,11 +85,9 @@ class Audit {
     this.campaigns = new Map([...this.map(KEYS.campaigns)].map(([number, json]) => [number, JSON.parse(json)[0]]));
     this.lanes = new Map(
       [...this.map(KEYS.lanes)].map(([name, json]) => {
-        const [isAside, ...values] = JSON.parse(json);
-        return [
-          name,
-          { isAside, ...Object.fromEntries(LANE_FIELDS.split(' ').map((f, at) => [f, Number(values[at])])) },
-        ];
+        const [aside, ...values] = JSON.parse(json).map(Number);
+        const fields = values.map((value, at) => [LANE_FIELDS.split(' ')[at], value]);
+        return [name, { isAside: aside === 1, nextDueAt: NEVER, ...Object.fromEntries(fields) }];
       }),
     );
   }
@@ -227,9 +238,7 @@ class Audit {
       sum(keys, ([, all]) => all.length),
     );
     const rankOf = (all) => all.reduce((top, { tag }) => Math.min(top, Number(tag[0])), 3);
-    const records = new Map(
-      [...this.map(KEYS.buffers)].map(([name, json]) => [name, JSON.parse(json).flat().map(Number)]),
-    );
+    const records = new Map([...this.map(KEYS.buffers)].map(([name, json]) => [name, JSON.parse(json).map(Number)]));
     const realRecords = keys.map(([name, all]) => {
       const [plain, others] = split(all);
       return [name, [plain.length, sum(plain, sizeOf), ageOf(all), rankOf(all), others.length, sum(others, sizeOf)]];

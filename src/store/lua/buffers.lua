@@ -120,11 +120,15 @@ end
 
 -- Adds one batch from the buffer of a key to a take's text, and gives its count and size.
 function M.readKey(buffer, out, mostCount, mostBytes)
-  if buffer.others == 0 and buffer.due <= mostCount and buffer.dueBytes <= mostBytes and meta.retried == 0 then
-    return lanes.takeAll(buffer, out)
+  local count, bytes = M.size(buffer)
+  if count <= mostCount and bytes <= mostBytes and meta.retried == 0 then
+    if buffer.others == 0 then return lanes.takeAll(buffer, out) end
+    turns.save()
+    local lane = turns.first(buffer.name)
+    if lane and lane.due == count then return lanes.takeAll(lane, out) end
   end
   local reading = M.open(buffer, nil, mostCount)
-  local count, bytes = M.read(reading, out, mostCount, mostBytes)
+  count, bytes = M.read(reading, out, mostCount, mostBytes)
   M.close(reading)
   return count, bytes
 end

@@ -54,28 +54,35 @@ local function bandOf(buffer)
 end
 
 local function parse(name, record)
-  local due, dueBytes, age, more = 0, 0, format.NEVER, nil
+  local due, dueBytes, age, after = 0, 0, format.NEVER, nil
   if record then
-    due, dueBytes, age, more = cmsgpack.unpack(record)
+    due, dueBytes, age, after = struct.unpack(format.SHORT_KEY_RECORD, record)
   end
-  local count = more and due + more[2] or due
+  if not record or after > #record then
+    -- stylua: ignore
+    return setmetatable({ name = name, due = due, dueBytes = dueBytes, age = age, tallied = due, savedCount = due,
+      savedAge = age, isChanged = false }, withDefaults)
+  end
+  local _, _, _, rank, others, othersBytes, turn, flushedUpTo, arrivedAt, restsUntil =
+    struct.unpack(format.KEY_RECORD, record)
+  -- Every field is named here, since a table that grows is made anew each time.
   -- stylua: ignore
-  local buffer = setmetatable({ name = name, due = due, dueBytes = dueBytes, age = age, tallied = count,
-    savedCount = count, savedAge = age, isChanged = false }, withDefaults)
-  if not more then return buffer end
-  buffer.rank, buffer.others, buffer.othersBytes, buffer.turn = unpack(more)
-  buffer.flushedUpTo, buffer.arrivedAt, buffer.restsUntil = unpack(more, 5)
-  buffer.savedAge, buffer.savedRest, buffer.wasFlushed = age + bandOf(buffer), more[7], age <= buffer.flushedUpTo
+  local buffer = setmetatable({ name = name, due = due, dueBytes = dueBytes, age = age, tallied = due + others,
+    savedCount = due + others, savedAge = age, isChanged = false, rank = rank, others = others,
+    othersBytes = othersBytes, turn = turn, flushedUpTo = flushedUpTo, arrivedAt = arrivedAt, restsUntil = restsUntil,
+    savedRest = restsUntil }, withDefaults)
+  buffer.savedAge = age + bandOf(buffer)
+  if age <= flushedUpTo then buffer.wasFlushed = true end
   return buffer
 end
 
 local function toRecord(buffer, isFlushed)
   if buffer.others + buffer.arrivedAt + buffer.restsUntil == 0 and not isFlushed then
-    return cmsgpack.pack(buffer.due, buffer.dueBytes, buffer.age)
+    return struct.pack(format.SHORT_KEY_RECORD, buffer.due, buffer.dueBytes, buffer.age)
   end
   -- stylua: ignore
-  return cmsgpack.pack(buffer.due, buffer.dueBytes, buffer.age, { buffer.rank, buffer.others, buffer.othersBytes,
-    buffer.turn, buffer.flushedUpTo, buffer.arrivedAt, buffer.restsUntil })
+  return struct.pack(format.KEY_RECORD, buffer.due, buffer.dueBytes, buffer.age, buffer.rank, buffer.others,
+    buffer.othersBytes, buffer.turn, buffer.flushedUpTo, buffer.arrivedAt, buffer.restsUntil)
 end
 
 -- Reads many buffers at once, ahead of `get`.

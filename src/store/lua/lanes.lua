@@ -138,7 +138,7 @@ end
 -- Parks members in their lanes. Each of `runs` is the name of a buffer, a tag, how many of the members are for that
 -- lane, and the age of the oldest of those.
 function M.push(runs, members)
-  local places, at, match, sub = {}, 0, string.match, string.sub
+  local places, at, find, sub = {}, 0, string.find, string.sub
   loadAll(runs)
   for _, run in ipairs(runs) do
     local bufferName, tag, count, age = run[1], run[2], run[3], run[4]
@@ -146,8 +146,8 @@ function M.push(runs, members)
     local length, readyAge = #bufferName + #tag + parked.STAMP_LENGTH, format.NEVER
     for i = at + 1, at + count do
       local member = members[i]
-      local id, idAt = match(member, '\n([^\t]*)()', length + 1)
-      idAt = idAt - #id
+      local idAt = find(member, '\n', length, true) + 1
+      local id = sub(member, idAt, find(member, '\t', idAt, true) - 1)
       places[2 * i - 1], places[2 * i], bytes = id, sub(member, 1, length), bytes + #member - idAt + 2
       if not isKeyed then
         readyAge = math.min(readyAge, countIn(lane, parked.parse(member)))
@@ -370,7 +370,7 @@ function M.close(cursor)
   noteChange(cursor.lane)
 end
 
--- Moves the whole plain lane of a key to a take's text, and gives its count and size. That needs no measuring.
+-- Moves a whole lane of a key to a take's text, and gives its count and size. That needs no measuring.
 function M.takeAll(lane, out)
   local count, bytes = parked.takeAll(nameOf(lane), out), lane.dueBytes
   lane.due, lane.dueBytes = 0, 0

@@ -19,7 +19,7 @@ local wake = require('wake')
 local M = {}
 local call, meta = redis.call, task.meta
 
--- A take that has been with one worker to partition for this long is offered to the others.
+-- A take whose partitioning has made no progress for this long is offered to the others.
 local PARTITION_MS = 700
 -- What one round of housekeeping removes at most.
 local SWEEP_KEYS, SWEEP_RUNS = 1000, 5

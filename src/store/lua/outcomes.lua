@@ -71,9 +71,9 @@ end
 -- Adds successes in bulk. store/bulk-outcomes.ts says what `run` has.
 function M.addAll(campaign, run)
   local key, values = keyOf(campaign), run.values
-  for _, block in ipairs(run.blocks) do
-    local field = format.BLOCK_MARK .. fieldOf(campaign, block[1])
-    bulk.addPair(values, field, (call('HGET', key, field) or '') .. block[2])
+  local length, fields, lines = #values, run.blockFields, run.blockLines
+  for i, earlier in ipairs(bulk.read('HMGET', key, fields)) do
+    values[length + 2 * i - 1], values[length + 2 * i] = fields[i], earlier and earlier .. lines[i] or lines[i]
   end
   bulk.write('HSET', key, values)
   campaign.largestOutcome = math.max(campaign.largestOutcome, run.largest)

@@ -70,6 +70,7 @@ local function applyWhole(settlement, members, args)
   if #members > 0 then
     ids.dropAll({}, settlement.blocksLeft)
     lanes.push(settlement.lanes, members)
+    if settlement.take == meta.partition then takes.notePartitioning() end
     task.onExit(announce)
   end
   for _, step in ipairs(settlement.steps) do

@@ -19,7 +19,8 @@ local call, meta = redis.call, task.meta
 
 -- Past these sizes, a take adds no further batch.
 local TAKE_COUNT, TAKE_BYTES = 1000, 1000000
-local PARTITION_COUNT, PARTITION_LANES = 4000, 200
+-- Each take that is partitioned rewrites the record of every key in it, so a large one costs less for each request.
+local PARTITION_COUNT, PARTITION_BYTES, PARTITION_LANES = 12000, 2000000, 200
 -- How often a worker looks while it waits for something that wakes nobody.
 local POLL_MS = 100
 -- A `groupBy` that never returns must not take every worker in turn.
@@ -29,7 +30,7 @@ local ASK_AGAIN_MS = 4000
 
 local function takeToPartition(id, rule, worker)
   local out, reading = { format.BATCH_MARK .. 'count' }, buffers.open(meta, worker, PARTITION_COUNT)
-  local count = buffers.read(reading, out, PARTITION_COUNT, TAKE_BYTES, PARTITION_LANES)
+  local count = buffers.read(reading, out, PARTITION_COUNT, PARTITION_BYTES, PARTITION_LANES)
   local oldest = buffers.close(reading)
   return count > 0 and takes.open({ id = id, out = out, count = count, oldest = oldest, isPartition = true }, rule)
     or nil

@@ -103,6 +103,11 @@ function M.open(take, rule)
   return M.toReply(id, take, pieces)
 end
 
+-- A worker that is getting on with the take that it partitions keeps it, however large the take is.
+function M.notePartitioning()
+  meta.partitionAt = task.now
+end
+
 function M.isLocked(name)
   return meta.lockCount > 0 and call('HEXISTS', keys.locks, name) == 1
 end

@@ -24,6 +24,20 @@ local NO_CAMPAIGN = '0000000000000000'
 
 local loaded, changed = {}, {}
 
+-- The lane of a key has no stream and no delayed requests, so it keeps these.
+local withDefaults = {
+  __index = {
+    nextDueAt = format.NEVER,
+    nextDueSerial = 0,
+    streamed = 0,
+    streamedBytes = 0,
+    largestEntry = 0,
+    head = format.NEVER,
+    headBytes = 0,
+    savedDue = false,
+  },
+}
+
 -- Whether any lane, also a plain one, has requests that are counted as ready.
 function M.isReady(lane)
   return lane.streamed + lane.due > 0
@@ -53,33 +67,34 @@ end
 
 local function parse(name, record)
   local buffer, tag = tags.split(name)
-  -- Every field is named here, since a table that grows is made anew each time.
+  -- `tallied` and the like are what the totals of its buffer and its task include of it.
   -- stylua: ignore
-  local lane = {
-    name = name, buffer = buffer, tag = tag, rank = tags.rank(tag), isStored = record and true, isChanged = false,
-    isAside = false, turn = 0, age = format.NEVER, due = 0, dueBytes = 0, nextDueAt = format.NEVER, nextDueSerial = 0,
-    streamed = 0, streamedBytes = 0, largestEntry = 0, head = format.NEVER, headBytes = 0,
-    savedTurn = false, savedAge = false, savedDue = false,
-    -- What the totals of its buffer and its task include of it.
-    tallied = 0, talliedBytes = 0, talliedStream = 0,
-  }
+  local lane = setmetatable({ name = name, buffer = buffer, tag = tag, rank = tags.rank(tag),
+    isStored = record and true, isChanged = false, isAside = false, turn = 0, age = format.NEVER, due = 0, dueBytes = 0,
+    savedTurn = false, savedAge = false, tallied = 0, talliedBytes = 0, talliedStream = 0 }, withDefaults)
   if not record then
     lane.isAside = campaigns.isStopped(campaigns.ofLane(tag))
     return lane
   end
-  -- stylua: ignore
-  lane.isAside, lane.turn, lane.age, lane.due, lane.dueBytes, lane.nextDueAt, lane.nextDueSerial,
-    lane.streamed, lane.streamedBytes, lane.largestEntry, lane.head, lane.headBytes = cmsgpack.unpack(record)
-  lane.savedTurn, lane.savedAge, lane.savedDue = turnOf(lane), ageOf(lane), dueOf(lane)
+  local aside, after
+  aside, lane.turn, lane.age, lane.due, lane.dueBytes, after = struct.unpack(format.SHORT_LANE_RECORD, record)
+  lane.isAside = aside == 1
+  if after <= #record then
+    -- stylua: ignore
+    lane.nextDueAt, lane.nextDueSerial, lane.streamed, lane.streamedBytes, lane.largestEntry, lane.head,
+      lane.headBytes = select(6, struct.unpack(format.LANE_RECORD, record))
+    lane.savedDue, lane.talliedStream = dueOf(lane), lane.streamed
+  end
+  lane.savedTurn, lane.savedAge = turnOf(lane), ageOf(lane)
   lane.tallied, lane.talliedBytes = lane.streamed + lane.due, lane.streamedBytes + lane.dueBytes
-  lane.talliedStream = lane.streamed
   return lane
 end
 
 local function toRecord(lane)
+  local layout = lane.buffer == format.MAIN_BUFFER and format.LANE_RECORD or format.SHORT_LANE_RECORD
   -- stylua: ignore
-  return cmsgpack.pack(lane.isAside, lane.turn, lane.age, lane.due, lane.dueBytes, lane.nextDueAt, lane.nextDueSerial,
-    lane.streamed, lane.streamedBytes, lane.largestEntry, lane.head, lane.headBytes)
+  return struct.pack(layout, lane.isAside and 1 or 0, lane.turn, lane.age, lane.due, lane.dueBytes, lane.nextDueAt,
+    lane.nextDueSerial, lane.streamed, lane.streamedBytes, lane.largestEntry, lane.head, lane.headBytes)
 end
 
 -- Reads many lanes at once, ahead of `get`.
