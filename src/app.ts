@@ -224,10 +224,12 @@ export class App {
     );
   }
 
-  /** The schedules in workers' code and those that are saved, the next to run first. */
-  async schedules(): Promise<ScheduleStatus[]> {
+  /** The schedules in workers' code and those that are saved, the next to run first: all, or up to `limit`. */
+  async schedules(options: { limit?: number } = {}): Promise<ScheduleStatus[]> {
     const broker = this.#requireBroker('schedules()');
-    return this.#pending.track(import('./schedule/listing.js').then(({ listSchedules }) => listSchedules(broker)));
+    return this.#pending.track(
+      import('./schedule/listing.js').then(({ listSchedules }) => listSchedules(broker, options)),
+    );
   }
 
   /** Makes a worker. It does nothing until `start()`. */

@@ -50,7 +50,17 @@ export type { Drained } from './client/local/recording.js';
 export type { Middleware, OutgoingCall, SendMiddleware, SentCall } from './client/middleware.js';
 export { AsyncResult, GroupResult, type Progress } from './client/results.js';
 export { SendError } from './client/send-error.js';
-export type { FlushRule, HistoryPoint, KeyRest, Rest, TaskStats, TaskStatus, WorkerStatus } from './client/status.js';
+export type {
+  Backlog,
+  FlushRule,
+  HistoryPoint,
+  KeyBacklog,
+  KeyRest,
+  Rest,
+  TaskStats,
+  TaskStatus,
+  WorkerStatus,
+} from './client/status.js';
 export { type KeyOptions, TaskClient } from './client/task-client.js';
 export { Batches, type BatchHandler, DefinedTask, Task, type TaskFunction, type TaskThis } from './client/tasks.js';
 export type { WaitOptions } from './client/wait.js';

@@ -6,6 +6,7 @@ import { declareCampaign } from './commands/campaign.js';
 import { declareDashboard } from './commands/dashboard.js';
 import { declareDead } from './commands/dead.js';
 import { declareEnqueue } from './commands/enqueue.js';
+import { declareForget } from './commands/forget.js';
 import { declareLimit } from './commands/limit.js';
 import { declareRequests } from './commands/requests.js';
 import { declareSchedules } from './commands/schedules.js';
@@ -44,6 +45,7 @@ export function createProgram(): Command {
   declareCampaign(program);
   declareStatus(program);
   declareSteering(program);
+  declareForget(program);
   declareLimit(program);
   declareDead(program);
   declareSchedules(program);

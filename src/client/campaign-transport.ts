@@ -18,6 +18,8 @@ export interface CampaignQuery {
   name?: string;
   before?: string;
   limit: number;
+  /** Only those that have not ended. */
+  isActive?: boolean;
 }
 
 /** Where one task's campaigns are kept: in Redis, or within the process. Names are in their stored form. */

@@ -1,4 +1,4 @@
-import { anything, checkOptions, checkValue, is, pageSize } from '../batch/check.js';
+import { anything, checkOptions, checkValue, flag, is, pageSize } from '../batch/check.js';
 import { encodeValue } from '../batch/codec.js';
 import { within } from '../batch/deferred.js';
 import { checkTaskName, type Definition } from '../batch/definition.js';
@@ -36,11 +36,17 @@ export interface CampaignOptions {
   abandonAfter?: Seconds;
 }
 
-/** A campaign in a list. */
+/** All that is known of a campaign. */
 export interface CampaignSummary extends CampaignEnding {
   priority: Priority;
   createdAt: Date;
   endedAt: Date | undefined;
+  /** `cancel()` was called. It is `sealed` until its running batches have ended. */
+  cancelled: boolean;
+  /** Requests that succeeded or failed, per second, over about the last minute. It is 0 while paused, and once ended. */
+  throughput: number;
+  /** The seconds that what is pending would take at that pace, or null if there is no pace. */
+  timeLeft: number | null;
 }
 
 /** Some of a task's campaigns, newest first. */
@@ -161,6 +167,11 @@ export class Campaign<Args extends unknown[] = unknown[], Value = unknown> {
     return toProgress(await this.#read());
   }
 
+  /** The progress, and also its round, its priority, its times and its pace. */
+  async status(): Promise<CampaignSummary> {
+    return toSummary(this.#source.taskName, await this.#read());
+  }
+
   /** Waits for it to end, however it does. */
   async wait(options: WaitOptions = {}): Promise<CampaignEnding> {
     const { taskName, transport, where } = this.#source;
@@ -230,14 +241,24 @@ export async function listCampaigns(
   { taskName, transport, pending }: ResultSource,
   options: unknown,
 ): Promise<CampaignPage> {
-  const checks = { limit: pageSize, cursor: serialCursor };
-  const { limit = 100, cursor: before } = checkOptions(`${aboutTask(taskName)}: campaigns()`, options, checks);
-  const { campaigns, cursor } = await pending.track(transport.campaigns.read({ limit, before }));
-  const items = campaigns.map((campaign) => ({
+  const checks = { limit: pageSize, cursor: serialCursor, active: flag };
+  const { limit = 100, cursor: before, active } = checkOptions(`${aboutTask(taskName)}: campaigns()`, options, checks);
+  const { campaigns, cursor } = await pending.track(transport.campaigns.read({ limit, before, isActive: active }));
+  return { items: campaigns.map((campaign) => toSummary(taskName, campaign)), cursor };
+}
+
+function toSummary(taskName: string, campaign: StoredCampaign): CampaignSummary {
+  const { paused, pending, endedAtMs, lately, isCancelled = false } = campaign;
+  const isMoving = lately && !paused && endedAtMs === undefined;
+  // The first batch alone would give a wild figure.
+  const throughput = isMoving ? lately.count / Math.max(1, lately.ms / 1000) : 0;
+  return {
     ...toEnding(taskName, campaign),
     priority: priorityOf(campaign.rank),
     createdAt: new Date(campaign.createdAtMs),
-    endedAt: campaign.endedAtMs === undefined ? undefined : new Date(campaign.endedAtMs),
-  }));
-  return { items, cursor };
+    endedAt: endedAtMs === undefined ? undefined : new Date(endedAtMs),
+    cancelled: isCancelled,
+    throughput,
+    timeLeft: throughput > 0 && pending > 0 && !isCancelled ? pending / throughput : null,
+  };
 }

@@ -25,6 +25,13 @@ export interface WindowStatus {
   freeAt: Date | null;
 }
 
+/** @internal */
+export function toWindowStatus(json: string, nowMs: number): WindowStatus {
+  const { of, rate, used, freeInMs }: StoredWindow = JSON.parse(json);
+  const freeAt = freeInMs === undefined ? null : new Date(nowMs + freeInMs);
+  return { of, rate: spellWindow(rate), count: rate.count, used, freeAt };
+}
+
 /** Where a shared limit stands. */
 export interface LimitStatus {
   name: string;
@@ -71,16 +78,12 @@ export class Limit implements SharedLimit {
     const { nowMs, windows, reserve, isOverridden, restMs, waiting } = await this.#operate('status()', (broker) =>
       broker.limitStore(this.name).run(steerLimit, { action: 'read', definition: this[DEFINITION] }),
     );
-    const after = (ms: number | undefined): Date | null => (ms === undefined ? null : new Date(nowMs + ms));
     return {
       name: this.name,
-      windows: windows.map((json) => {
-        const { of, rate, used, freeInMs }: StoredWindow = JSON.parse(json);
-        return { of, rate: spellWindow(rate), count: rate.count, used, freeAt: after(freeInMs) };
-      }),
+      windows: windows.map((json) => toWindowStatus(json, nowMs)),
       reserve,
       overridden: isOverridden,
-      throttledUntil: after(restMs),
+      throttledUntil: restMs === undefined ? null : new Date(nowMs + restMs),
       waiting: tasksOf(waiting),
     };
   }

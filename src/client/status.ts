@@ -2,8 +2,10 @@ import { type Priority, priorityOf } from '../batch/priority.js';
 import { type Rates, spellWindow } from '../batch/rates.js';
 import type { Trigger } from '../batch/request.js';
 import type { Rule } from '../store/rule.js';
+import * as scripts from '../store/scripts.js';
 import { type RawPoint, readHistory, readSnapshot, type Snapshot, type StuckBatch } from '../store/snapshot.js';
 import type { TaskStore } from '../store/task-store.js';
+import { toWindowStatus, type WindowStatus } from './limit.js';
 
 /** A task's counts, in requests. */
 export interface TaskStats {
@@ -83,6 +85,12 @@ export interface TaskStatus extends TaskStats {
   resting: Rest | null;
   /** How many keys are resting, and the ten whose rests end first. */
   restingKeys: { count: number; first: KeyRest[] };
+  /** How much is used of each window of the task's own `rateLimit`. */
+  windows: WindowStatus[];
+  /** How many campaigns are kept, and how many of those have not ended. */
+  campaigns: { total: number; active: number };
+  /** How many ticks of its schedules `overlap: 'skip'` has ever dropped. */
+  skippedTicks: number;
   /** Seconds until the next batch is due if nothing more arrives: 0 if one is due, or null if none will be. */
   flushIn: number | null;
   /** Requests that succeeded or failed, per second, over the last minute. */
@@ -125,6 +133,9 @@ export async function status(store: TaskStore): Promise<TaskStatus> {
         until: dateOf(untilMs),
       })),
     },
+    windows: snapshot.windows.map((json) => toWindowStatus(json, nowMs - clockOffsetMs)),
+    campaigns: { total: snapshot.campaignCount, active: snapshot.activeCampaigns },
+    skippedTicks: snapshot.skippedTicks,
     flushIn: flushAtMs === undefined ? null : Math.max(0, flushAtMs - nowMs) / 1000,
     throughput:
       sum((point) => point.succeeded + point.failed) / ((nowMs - clockOffsetMs - Number(points[0]?.at)) / 1000),
@@ -164,6 +175,56 @@ function toStats({ waiting, delayed, running, dead, paused, nowMs, oldestReadyAt
   return { waiting, delayed, running, dead, oldestWaiting, paused };
 }
 
+/** What waits under one key of `groupBy`. It leaves out the requests of paused campaigns. */
+export interface KeyBacklog {
+  key: string;
+  waiting: number;
+  /** How many seconds ago its oldest request became ready. */
+  oldestWaiting: number;
+  /** That of its most urgent request. */
+  priority: Priority;
+  /** When its rest for a `keyLimit` or a throttle ends, or null if it has none. */
+  restingUntil: Date | null;
+}
+
+/** What a task's waiting requests are. */
+export interface Backlog {
+  /** They add up to `waiting`. */
+  priorities: Record<Priority, number>;
+  /** The ten keys with the most requests, and the ten that have waited longest. */
+  largestKeys: KeyBacklog[];
+  oldestKeys: KeyBacklog[];
+}
+
+const LEADING_KEYS = 10;
+
+/** Reads what is waiting, by priority and by key. */
+export async function backlog(store: TaskStore): Promise<Backlog> {
+  const { nowMs, clockOffsetMs, byRank, keys } = await store.run(scripts.backlog, { keyCount: LEADING_KEYS });
+  const [high = 0, normal = 0, low = 0] = byRank;
+  const byAge = keys
+    .map(([buffer, waiting, ageMs, rank, restsUntilMs]) => ({
+      key: JSON.parse(buffer),
+      waiting,
+      oldestWaiting: (nowMs - ageMs) / 1000,
+      priority: priorityOf(rank),
+      restingUntil: restsUntilMs > nowMs ? new Date(restsUntilMs - clockOffsetMs) : null,
+    }))
+    .sort((a, b) => b.oldestWaiting - a.oldestWaiting);
+  return {
+    priorities: { high, normal, low },
+    largestKeys: byAge.toSorted((a, b) => b.waiting - a.waiting).slice(0, LEADING_KEYS),
+    oldestKeys: byAge.slice(0, LEADING_KEYS),
+  };
+}
+
+/** Finds the id of the worker that is running a request. */
+export async function workerOf(store: TaskStore, id: string): Promise<string | null> {
+  let step = await store.run(scripts.workerOf, { id });
+  while (step.before) step = await store.run(scripts.workerOf, { id, before: step.before });
+  return step.worker ?? null;
+}
+
 /** What a task did in ten seconds. */
 export interface HistoryPoint {
   /** When the ten seconds began. */
@@ -178,7 +239,7 @@ export interface HistoryPoint {
   batched: number;
   /** The same batches, by what flushed them. */
   triggers: Record<Trigger, number>;
-  /** The backlog when a worker last looked, or null if none did. Workers do not record an empty, idle task. */
+  /** The most that were waiting, or null if no worker looked. Workers do not record an empty, idle task. */
   waiting: number | null;
 }
 

@@ -20,8 +20,18 @@ import type { PendingCalls } from './pending-calls.js';
 import { queueFull } from './producer.js';
 import { AsyncResult, type GroupResult } from './results.js';
 import { groupTally, sendMany } from './send-many.js';
-import { type HistoryPoint, history, stats, status, type TaskStats, type TaskStatus } from './status.js';
-import { endThrottle, purge } from './steering.js';
+import {
+  type Backlog,
+  backlog,
+  type HistoryPoint,
+  history,
+  stats,
+  status,
+  type TaskStats,
+  type TaskStatus,
+  workerOf,
+} from './status.js';
+import { endThrottle, forget, purge } from './steering.js';
 import type { Transport } from './transport.js';
 import { overriding, type ResultSource } from './wait.js';
 
@@ -143,6 +153,17 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     return this.#operate('status()', status);
   }
 
+  /** What is waiting: how much at each priority, and the largest and the oldest keys. */
+  async backlog(): Promise<Backlog> {
+    return this.#operate('backlog()', backlog);
+  }
+
+  /** The id of the worker that is running a request, or null if none is. It searches the batches that are running. */
+  async workerOf(id: string): Promise<string | null> {
+    checkValue(this.#source.where, 'id', id, requestId);
+    return this.#operate('workerOf()', (store) => workerOf(store, id));
+  }
+
   /** What the task did in each ten seconds of the last `minutes`, oldest first. An hour is kept. */
   async history(minutes = 60): Promise<HistoryPoint[]> {
     checkValue(this.#source.where, 'minutes', minutes, historyMinutes);
@@ -176,6 +197,11 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     return this.#operate('purge()', (store, broker) => purge(broker, store, { rule, buffer }), buffer);
   }
 
+  /** Removes the task from Redis, with the ids that it keeps taken. It refuses one that holds anything or has a worker. */
+  async forget(): Promise<void> {
+    await this.#operate('forget()', (store, broker) => forget(broker, store));
+  }
+
   /** Ends the rest that a handler's `throttle()` asked for: of one `key`, or of the task and the limits that it shares. */
   async endThrottle(options: KeyOptions = {}): Promise<void> {
     const buffer = this.#bufferIn('endThrottle()', options);
@@ -195,8 +221,8 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     return new Campaign(this.#context, this.#source, this.#definition, name, options);
   }
 
-  /** Gives a page of up to `limit` (100) of the task's campaigns, newest first. */
-  campaigns(options: { limit?: number; cursor?: string } = {}): Promise<CampaignPage> {
+  /** Gives a page of up to `limit` (100) of the task's campaigns, newest first. With `active`, of those not ended. */
+  campaigns(options: { limit?: number; cursor?: string; active?: boolean } = {}): Promise<CampaignPage> {
     return listCampaigns(this.#source, options);
   }
 

@@ -1,5 +1,5 @@
 import { Registry, type RegistryContentType } from 'prom-client';
-import { App, OptionError, suggest, type TaskClient, type Worker } from '../index.js';
+import { App, OptionError, suggest, type Worker } from '../index.js';
 import { Instruments } from './instruments.js';
 import { measure } from './measure.js';
 
@@ -32,8 +32,7 @@ export function registerMetrics<Target extends Registry<RegistryContentType> = R
     measure(app, (measurement) => instruments.record(measurement));
   }
   const served = (): string[] => [...new Set(app.workers.flatMap(tasksOf))];
-  const watched = async (): Promise<TaskClient[]> =>
-    (backlog === 'all' ? await app.taskNames() : served()).map((name) => app.taskNamed(name));
+  const watched = async (): Promise<string[]> => (backlog === 'all' ? app.taskNames() : served());
   instruments.sources.set(app, { served, watched, workers: () => app.workers });
   return registry;
 }

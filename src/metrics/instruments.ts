@@ -1,10 +1,10 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Counter, Gauge, Histogram, type Registry, type RegistryContentType } from 'prom-client';
-import type { TaskClient, TaskStats, Trigger } from '../index.js';
+import type { App, Trigger } from '../index.js';
+import { GAUGES, type GaugeName, readSamples, type Sample } from './gauges.js';
 import { type Measurement, OUTCOME_EVENTS } from './measure.js';
 
 const TRIGGERS: readonly Trigger[] = ['count', 'interval', 'quiet', 'bytes', 'manual'];
-const STATES = ['waiting', 'delayed', 'running', 'dead'] as const;
 const SIZES = [1, 2, 5, 10, 25, 50, 100, 250, 500, 1_000, 2_500, 10_000];
 const SECONDS = [0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3_600];
 // A scrape that waited for an absent Redis would time out, and lose the worker's own counts too.
@@ -19,19 +19,19 @@ export type AnyRegistry = Registry<RegistryContentType>;
 export interface Source {
   /** The names of the tasks that its workers serve. */
   served(): string[];
-  /** The tasks whose backlog is reported. */
-  watched(): Promise<TaskClient[]>;
+  /** The names of those whose backlog is reported. */
+  watched(): Promise<string[]>;
   workers(): readonly { readonly isHealthy: boolean }[];
 }
 
 /** Sheaf's metrics in one registry. A registry takes each name once, so all the apps that use it share them. */
 export class Instruments {
   /** The source of each app. */
-  readonly sources = new Map<object, Source>();
+  readonly sources = new Map<App, Source>();
   readonly #requests: Counter;
   readonly #batches: Counter;
   readonly #histograms: Record<'size' | 'waited' | 'duration', Histogram>;
-  readonly #gauges: Record<'backlog' | 'oldest' | 'paused', Gauge>;
+  readonly #gauges = new Map<GaugeName, Gauge>();
   readonly #healthy: Gauge;
   readonly #started = new Set<string>();
   #reading: Promise<void> | undefined;
@@ -61,11 +61,9 @@ export class Instruments {
       waited: histogram('batch_wait_seconds', "How long a batch's oldest request waited.", SECONDS),
       duration: histogram('batch_duration_seconds', 'How long the handler took.', SECONDS),
     };
-    this.#gauges = {
-      backlog: new Gauge(read('backlog', 'Requests in Redis, over all workers.', 'state')),
-      oldest: new Gauge(read('oldest_waiting_seconds', 'How long the oldest request has been ready.')),
-      paused: new Gauge(read('paused', 'Whether the task is paused.')),
-    };
+    for (const [name, [help, ...labelNames]] of Object.entries(GAUGES)) {
+      this.#gauges.set(name as GaugeName, new Gauge({ ...read(name, help), labelNames }));
+    }
     const health = describe(() => this.#setHealth())('healthy', 'Whether the workers run and can reach Redis.');
     this.#healthy = Object.assign(new Gauge({ ...health, labelNames: [] }), { [OWNER]: this });
   }
@@ -112,19 +110,14 @@ export class Instruments {
   }
 
   async #read(): Promise<void> {
-    const counts = new Map<string, TaskStats>();
-    const readSource = async (source: Source): Promise<unknown> =>
-      Promise.allSettled((await source.watched()).map(async (task) => counts.set(task.name, await task.stats())));
-    const reading = Promise.allSettled([...this.sources.values()].map(readSource));
+    const samples: Sample[] = [];
+    const reading = Promise.allSettled(
+      [...this.sources].map(async ([app, source]) => readSamples(app, await source.watched(), samples)),
+    );
     await Promise.race([reading, sleep(REDIS_TIMEOUT_MS, undefined, { ref: false })]);
 
-    // A task that could not be read is left out, since its last values would look current.
-    const { backlog, oldest, paused } = this.#gauges;
-    for (const gauge of [backlog, oldest, paused]) gauge.reset();
-    for (const [task, stats] of counts) {
-      for (const state of STATES) backlog.set({ task, state }, stats[state]);
-      oldest.set({ task }, stats.oldestWaiting ?? 0);
-      paused.set({ task }, Number(stats.paused));
-    }
+    // What could not be read is left out, since its last values would look current.
+    for (const gauge of this.#gauges.values()) gauge.reset();
+    for (const [name, labels, value] of samples) this.#gauges.get(name)?.set(labels, value);
   }
 }

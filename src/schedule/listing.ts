@@ -1,3 +1,4 @@
+import { checkOptions, pageSize } from '../batch/check.js';
 import type { Broker } from '../store/broker.js';
 import { inPairs } from '../store/contract.js';
 import * as scripts from '../store/scripts.js';
@@ -48,21 +49,25 @@ export function encodeSpec({ timetable, call, overlap }: Schedule): string {
   } satisfies Spec);
 }
 
-/** Reads the schedules of all tasks, the next to run first. */
-export async function listSchedules(broker: Broker): Promise<ScheduleStatus[]> {
+/** Reads the schedules of all tasks, the next to run first. With a `limit`, it reads no more saved ones than that of each. */
+export async function listSchedules(broker: Broker, options: unknown): Promise<ScheduleStatus[]> {
+  const { limit } = checkOptions('app.schedules()', options, { limit: pageSize });
   const ofTask = async (task: string): Promise<ScheduleStatus[]> => {
     const store = broker.store(task);
     const { schedules: inCode } = await store.run(scripts.schedules, { sweeps: false, inCode: [] });
     const saved = new Map<string, string>();
     for (let cursor: string | undefined; cursor !== '0'; ) {
-      const page = await store.run(scripts.savedSchedules, { cursor: cursor ?? '0' });
+      const page = await store.run(scripts.savedSchedules, { cursor: cursor ?? '0', first: limit });
       for (const [name, json] of inPairs(page.schedules)) saved.set(name, json);
       cursor = page.cursor;
     }
     return [...inCode, ...saved.values()].map((json) => present(task, JSON.parse(json)));
   };
   const schedules = await Promise.all((await broker.taskNames()).map(ofTask));
-  return schedules.flat().sort((a, b) => Number(a.nextRun) - Number(b.nextRun) || a.name.localeCompare(b.name));
+  return schedules
+    .flat()
+    .sort((a, b) => Number(a.nextRun) - Number(b.nextRun) || a.name.localeCompare(b.name))
+    .slice(0, limit);
 }
 
 function present(task: string, schedule: StoredSchedule): ScheduleStatus {

@@ -72,6 +72,10 @@ export class Broker {
     return this.#list('tasks', name);
   }
 
+  async unlistTask(name: string): Promise<void> {
+    await this.connection.request((client) => client.srem(`${this.settings.prefix}:tasks`, name));
+  }
+
   listLimit(name: string): Promise<void> {
     return this.#list('limits', name);
   }

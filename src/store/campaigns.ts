@@ -68,6 +68,9 @@ export interface StoredCampaign extends CampaignProgress {
   rank: number;
   createdAtMs: number;
   endedAtMs?: number;
+  isCancelled?: boolean;
+  /** How many requests succeeded or failed in the last so many milliseconds. */
+  lately?: { count: number; ms: number };
   /** When time alone may change it. */
   choreInMs?: number;
 }

@@ -91,7 +91,7 @@ export const campaignChores = script('campaign-chores', {
 
 export const readCampaigns = script('campaign-read', {
   entry: 'tend.read',
-  args: { name: optional(text), before: optional(text), limit: number },
+  args: { name: optional(text), before: optional(text), limit: number, isActive: optional(flag) },
   /** Each is JSON. */
   reply: { campaigns: list(), cursor: optional(text), hasCallback: flag },
 });
@@ -200,7 +200,7 @@ export const advanceSchedules = script('schedules-advance', {
 
 export const savedSchedules = script('schedules-saved', {
   entry: 'saved.list',
-  args: { cursor: text },
+  args: { cursor: text, first: optional(number) },
   /** A name and then its entry. */
   reply: { cursor: text, schedules: list() },
 });
@@ -452,7 +452,40 @@ export const inspect = script('inspect', {
     rule: text,
     /** For each live worker, its info and its stuck batches, as JSON. */
     workers: list<[info: string, stuck: string | null]>(),
+    /** Those of the task's own rates. Each is the JSON of a `StoredWindow`. */
+    windows: list(),
+    campaignCount: number,
+    activeCampaigns: number,
+    skippedTicks: number,
   },
+});
+
+export const backlog = script('backlog', {
+  entry: 'inspect.backlog',
+  args: { keyCount: number },
+  reply: {
+    nowMs: number,
+    clockOffsetMs: number,
+    byRank: list<number>(),
+    keys: list<[buffer: string, count: number, ageMs: number, rank: number, restsUntilMs: number]>(),
+  },
+});
+
+export const workerOf = script('worker-of', {
+  entry: 'inspect.workerOf',
+  args: { id: text, before: optional(number) },
+  /** With `before`, the search is to go on from there. */
+  reply: { worker: optional(text), before: optional(number) },
+});
+
+/** What keeps a task from being forgotten. */
+export type Obstacle = 'workers' | 'requests' | 'letters' | 'campaigns' | 'schedules' | 'outbox';
+
+export const forgetTask = script('forget-task', {
+  entry: 'forget.step',
+  /** The names of the keys that are of no family. */
+  args: { names: list() },
+  reply: { refusal: optional(oneOf<Obstacle>()), hasMore: flag },
 });
 
 export const readDead = script('read-dead', {

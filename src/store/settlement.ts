@@ -282,6 +282,9 @@ function lineAfter(envelope: Envelope, { changes }: Outcome & { kind: 'release' 
  */
 function errorGroup({ name, message }: { name: string; message: string }): string {
   const text = `${name}: ${message}`.slice(0, 4 * MAX_GROUP_LENGTH).replace(/[\p{Cc}\s]+/gu, ' ');
-  const blanked = text.replace(/\S+@\S+|\b[0-9a-f-]{16,}\b|\d{4,}|(?<![\d.])\d\d?(?![\d.])/g, '…');
-  return blanked.slice(0, MAX_GROUP_LENGTH).replace(/\p{Cs}/gu, '\ufffd');
+  // A name with a random part, such as a worker's, is blanked whole.
+  const nameless = text.replace(/[\w-]+/g, (word) => (/(^|[-_])[0-9a-f]{8,}([-_]|$)/.test(word) ? '…' : word));
+  const blanked = nameless.replace(/\S+@\S+|\b[0-9a-f-]{16,}\b|\d{4,}|(?<![\d.])\d\d?(?![\d.])/g, '…');
+  const cut = blanked.slice(0, MAX_GROUP_LENGTH).replace(/ \S{0,40}$/, ' …');
+  return (blanked.length > MAX_GROUP_LENGTH ? cut : blanked).replace(/\p{Cs}/gu, '\ufffd');
 }

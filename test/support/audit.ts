@@ -174,6 +174,8 @@ class Audit {
     );
     const active = ready.filter(({ lane }) => !this.lanes.get(lane)?.isAside);
     this.counter('aside', ready.length - active.length);
+    this.counter('high', ready.filter(({ tag }) => tag[0] === '1').length);
+    this.counter('low', ready.filter(({ tag }) => tag[0] === '3').length);
     this.buffers(groupBy(active, ({ buffer }) => buffer));
     return requests;
   }
@@ -293,6 +295,8 @@ class Audit {
       new Map(all.map(({ name, number }) => [name, number])),
     );
     this.index(KEYS.campaignOrder, [...this.map(KEYS.campaignOrder).keys()], numbers(all));
+    const active = all.filter(({ endedAt }) => !endedAt);
+    this.index(KEYS.activeCampaigns, [...this.map(KEYS.activeCampaigns).keys()], numbers(active));
     const chores = all.filter(({ choreAt }) => choreAt).map(({ number, choreAt }) => [number, choreAt]);
     this.index(KEYS.campaignChores, this.map(KEYS.campaignChores), new Map(chores));
     const stopping = all.filter(({ sweep, isPaused, closesAs }) => sweep && (isPaused || closesAs === 'cancelled'));

@@ -20,7 +20,7 @@ export class Endpoints {
     served: () => string[],
     private readonly workers: Health,
   ) {
-    const watched = async () => served().map((name) => app.taskNamed(name));
+    const watched = async () => served();
     this.instruments.sources.set(app, { served, watched, workers: () => [workers] });
   }
 

@@ -61,6 +61,7 @@ export class LocalCampaigns implements CampaignTransport {
       campaign.closesAs = action === 'seal' ? 'finished' : 'cancelled';
     }
     if (action === 'cancel') {
+      campaign.isCancelled = true;
       const error = new RevokedError('the request was cancelled with its campaign');
       // All at once, so that none of them starts meanwhile.
       await Promise.all([...campaign.unended].map((request) => this.transport.withdraw(request, error)));
@@ -73,9 +74,12 @@ export class LocalCampaigns implements CampaignTransport {
     name,
     before,
     limit,
+    isActive,
   }: CampaignQuery): Promise<{ campaigns: StoredCampaign[]; cursor: string | undefined }> {
     const all = name === undefined ? [...this.#campaigns.values()].reverse() : [await this.#get(name)];
-    const older = all.filter(({ number }) => before === undefined || number < before);
+    const older = all.filter(
+      ({ number, endedAtMs }) => (before === undefined || number < before) && !(isActive && endedAtMs),
+    );
     const campaigns = older.slice(0, limit);
     for (const campaign of campaigns) await this.#endIfDone(campaign);
     return { campaigns, cursor: older.length > limit ? campaigns.at(-1)?.number : undefined };

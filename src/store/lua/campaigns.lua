@@ -9,6 +9,7 @@
 --     flushedAt          its requests that were ready by this time are due
 --     sweep              how far its lanes have been brought in line with it (tend.lua)
 --     createdAt, endedAt on Redis's clock, for display
+--     pace               two marks, each a time on that clock and how many had run by then. A young one has none
 --     expiresAt          once it has ended
 local bulk = require('bulk')
 local format = require('format')
@@ -22,6 +23,8 @@ local call, meta = redis.call, task.meta
 
 -- Whoever began a sweep goes on with it. Workers take it over if it stands still for this long.
 local SWEEP_PATIENCE_MS = 1000
+-- The pace is measured from the older of two marks, which are at least this far apart.
+local PACE_MS = 30000
 
 local loaded, numbers, changed, beingStopped = {}, {}, {}, nil
 
@@ -38,8 +41,24 @@ function M.isStopped(campaign)
   return M.isCancelled(campaign) or (campaign ~= nil and campaign.isPaused)
 end
 
+local function ran(campaign)
+  return campaign.succeeded + campaign.failed
+end
+
+-- Leaves the time before now, such as a pause, out of the campaign's pace.
+function M.restartPace(campaign)
+  campaign.pace = { task.wall, ran(campaign), task.wall, ran(campaign) }
+end
+
+local function markPace(campaign)
+  local lastAt = campaign.pace and campaign.pace[3] or campaign.createdAt
+  if task.wall - lastAt < PACE_MS then return end
+  campaign.pace = { lastAt, campaign.pace and campaign.pace[4] or 0, task.wall, ran(campaign) }
+end
+
 -- What callers are told of a campaign. store/campaigns.ts reads it.
 function M.describe(campaign)
+  local markedAt, ranBefore = unpack(campaign.pace or { campaign.createdAt, 0 })
   return {
     name = campaign.name,
     number = campaign.number,
@@ -50,6 +69,8 @@ function M.describe(campaign)
     failed = campaign.failed,
     revoked = campaign.revoked,
     paused = campaign.isPaused,
+    isCancelled = M.isCancelled(campaign),
+    lately = { count = ran(campaign) - ranBefore, ms = task.wall - markedAt },
     round = campaign.round,
     rank = campaign.rank,
     createdAtMs = campaign.createdAt,
@@ -88,6 +109,7 @@ local function conclude(campaign)
   campaign.closesAs, campaign.endedAt, campaign.isPaused = campaign.closesAs or 'abandoned', task.wall, false
   keep(campaign)
   M.setSweep(campaign, nil)
+  call('ZREM', keys.activeCampaigns, campaign.number)
   redis.pcall('PUBLISH', keys.campaignsChannel, campaign.name)
   local callback = call('HGET', keys.campaignCallbacks, campaign.number)
   if not callback then return end
@@ -141,6 +163,15 @@ local function remove(campaign)
     call('SADD', keys.cancelledCampaigns, number)
   end
   meta.campaignCount = meta.campaignCount - 1
+end
+
+-- Removes up to `count` campaigns before their time, and gives whether there were any. All must have ended.
+function M.removeSome(count)
+  local some = call('ZRANGE', keys.campaignOrder, '0', count - 1)
+  for _, number in ipairs(some) do
+    remove(cmsgpack.unpack(call('HGET', keys.campaigns, number)))
+  end
+  return #some > 0
 end
 
 -- Gives a campaign unless it has expired. Whoever looks at it first does what time has made due.
@@ -197,6 +228,7 @@ local function create(given)
   }
   call('HSET', keys.campaignNames, given.name, number)
   call('ZADD', keys.campaignOrder, '0', number)
+  call('ZADD', keys.activeCampaigns, '0', number)
   if given.onEnd then call('HSET', keys.campaignCallbacks, number, given.onEnd) end
   loaded[number], numbers[given.name], meta.campaignCount = campaign, number, meta.campaignCount + 1
   M.change(campaign)
@@ -216,7 +248,9 @@ end
 
 -- Adds to `total`, `succeeded`, `failed` or `revoked`.
 function M.count(campaign, name, count)
+  if name ~= 'total' then markPace(campaign) end
   campaign[name] = campaign[name] + count
+  if count < 0 then M.restartPace(campaign) end
   if campaign.endedAt then keep(campaign) end
   M.change(campaign)
 end
@@ -225,6 +259,7 @@ end
 function M.reopen(campaign)
   if not campaign.endedAt then return end
   campaign.endedAt, campaign.expiresAt, campaign.round = nil, nil, campaign.round + 1
+  call('ZADD', keys.activeCampaigns, '0', campaign.number)
   M.change(campaign)
 end
 

@@ -6,7 +6,7 @@ local lanes = require('lanes')
 local task = require('task')
 
 local M = {}
-local call = redis.call
+local call, meta = redis.call, task.meta
 
 local MINUTE_MS, KEPT_SECONDS = 60000, '3720'
 
@@ -16,16 +16,32 @@ local function keyOf(minute)
   return keys.history .. bulk.digits(minute)
 end
 
+-- The key of the current point, and the start of its fields.
+local function place()
+  return keyOf(task.wall / MINUTE_MS), string.format('%d:', task.wall % MINUTE_MS / format.POINT_MS)
+end
+
+-- A point keeps the largest backlog that it was told of. `meta` has a copy, so most calls need no command.
+local function raisePeak(waiting)
+  local number = math.floor(task.wall / format.POINT_MS)
+  if number == meta.peakPoint and waiting <= meta.peak then return end
+  meta.peakPoint, meta.peak = number, waiting
+  local key, point = place()
+  if call('HSET', key, point .. 'waiting', bulk.digits(waiting)) == 1 then call('EXPIRE', key, KEPT_SECONDS) end
+end
+
 local function save()
-  local key, point = keyOf(task.wall / MINUTE_MS), string.format('%d:', task.wall % MINUTE_MS / format.POINT_MS)
-  if call('HSET', key, point .. 'waiting', bulk.digits(lanes.waiting())) == 1 then call('EXPIRE', key, KEPT_SECONDS) end
+  raisePeak(lanes.waiting())
+  local key, point = place()
   for name, count in pairs(counts) do
-    call('HINCRBY', key, point .. name, bulk.digits(count))
+    if call('HINCRBY', key, point .. name, bulk.digits(count)) == count then call('EXPIRE', key, KEPT_SECONDS) end
   end
 end
 
+-- A backlog is at its peak just before it falls. So call this before requests leave it in bulk.
 function M.noteBacklog()
-  task.onExit(save)
+  local waiting = lanes.waiting()
+  if waiting > 0 then raisePeak(waiting) end
 end
 
 function M.add(name, count)

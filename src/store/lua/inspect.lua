@@ -3,6 +3,7 @@ local buffers = require('buffers')
 local bulk = require('bulk')
 local format = require('format')
 local ids = require('ids')
+local keyed = require('keyed')
 local keys = require('keys')
 local lanes = require('lanes')
 local letters = require('letters')
@@ -11,6 +12,7 @@ local parked = require('parked')
 local results = require('results')
 local rollback = require('rollback')
 local select = require('select')
+local tags = require('tags')
 local takes = require('takes')
 local task = require('task')
 local wake = require('wake')
@@ -78,7 +80,73 @@ function M.counts()
     flushAtMs = flushAt < format.NEVER and flushAt or nil,
     rule = task.ruleText,
     workers = liveWorkers(),
+    windows = limit.describe(task.rule()),
+    campaignCount = meta.campaignCount,
+    activeCampaigns = meta.campaignCount > 0 and call('ZCARD', keys.activeCampaigns) or 0,
+    skippedTicks = meta.skippedTicks,
   }
+end
+
+-- The `count` largest and the `count` oldest keys of every band. The largest and the oldest of all are among those.
+local function leadingKeys(count)
+  local names, isListed = {}, {}
+  for rank = format.HIGH, meta.keyed > 0 and format.RESTING or 0 do
+    local bottom, top = bulk.digits(keyed.band(rank)), bulk.digits(keyed.band(rank) + format.BAND - 1)
+    local largest = call('ZRANGE', keys.bufferCounts, top, bottom, 'BYSCORE', 'REV', 'LIMIT', '0', count)
+    local oldest = call('ZRANGE', keys.bufferAges, bottom, top, 'BYSCORE', 'LIMIT', '0', count)
+    for _, list in ipairs({ largest, oldest }) do
+      for _, name in ipairs(list) do
+        names[#names + 1], isListed[name] = not isListed[name] and name or nil, true
+      end
+    end
+  end
+  keyed.load(names)
+  for i, name in ipairs(names) do
+    local buffer = keyed.get(name)
+    names[i] = { name, (buffers.size(buffer)), buffer.age, buffer.rank, buffer.restsUntil }
+  end
+  return names
+end
+
+-- What is waiting, by priority and by key.
+function M.backlog(args)
+  local _, byRank = lanes.allWaiting()
+  for _, request in ipairs(meta.partition ~= '' and takes.beingPartitioned() or {}) do
+    local rank = tags.rank(tags.tagOf(request.lane))
+    byRank[rank] = byRank[rank] + 1
+  end
+  return { nowMs = task.now, clockOffsetMs = meta.clockOffset, byRank = byRank, keys = leadingKeys(args.keyCount) }
+end
+
+-- Gives whether a take's text has a request, and how many bytes it read to find out.
+local function search(takeId, id)
+  local bytes = 0
+  for _, piece in ipairs(call('LRANGE', keys.takeText .. takeId, '0', '-1')) do
+    if piece:sub(1, #id + 1) == id .. '\t' or piece:find('\n' .. id .. '\t', 1, true) then return true end
+    bytes = bytes + #piece
+  end
+  return false, bytes
+end
+
+-- Finds the worker that runs a request. No index has that, since every take would pay for it. So this searches the open
+-- takes in bounded steps, newest first: an older take may still have the text of an earlier try.
+function M.workerOf(args)
+  local place, open, bytes = ids.find(args.id), {}, 0
+  if not place or lanes.holds(place) or takes.findPartitioned(args.id, place.serial) then return {} end
+  for id, take in pairs(takes.all()) do
+    take.id = id
+    open[#open + 1] = take.serial < (args.before or format.NEVER) and id ~= meta.partition and take or nil
+  end
+  table.sort(open, function(one, other)
+    return one.serial > other.serial
+  end)
+  for _, take in ipairs(open) do
+    local isFound, read = search(take.id, args.id)
+    if isFound then return { worker = (takes.ownerOf(take.id)) } end
+    bytes = bytes + read
+    if bytes > bulk.MOST_BYTES then return { before = take.serial } end
+  end
+  return {}
 end
 
 local function stageOf(id, place)

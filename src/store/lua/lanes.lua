@@ -42,6 +42,8 @@ end
 local function tally(lane, count, bytes, age)
   local more, moreBytes = count - lane.tallied, bytes - lane.talliedBytes
   lane.tallied, lane.talliedBytes = count, bytes
+  if lane.rank == format.HIGH then meta.high = meta.high + more end
+  if lane.rank == format.LOW then meta.low = meta.low + more end
   if lane.isAside then
     meta.aside = meta.aside + more
     return
@@ -283,16 +285,18 @@ function M.waiting()
   return meta.streamed + meta.due + meta.others + meta.keyed + meta.aside + uncounted(meta)
 end
 
--- The same with those too, for as many lanes as one script may look at.
+-- The same with those too, for as many lanes as one script may look at. It also gives their count at each rank.
 function M.allWaiting()
-  local count = 0
+  local late = { 0, 0, 0 }
   for _, isAside in ipairs(meta.laneCount > 0 and { false, true } or {}) do
     catchUpOthers(isAside)
     for _, lane in ipairs(turns.behind(isAside, CATCH_UP_LANES)) do
-      count = count + uncounted(lane)
+      late[lane.rank] = late[lane.rank] + uncounted(lane)
     end
   end
-  return count + M.waiting()
+  local high, low = meta.high + late[format.HIGH], meta.low + late[format.LOW]
+  local count = M.waiting() + late[format.HIGH] + late[format.NORMAL] + late[format.LOW]
+  return count, { high, count - high - low, low }
 end
 
 -- Every request that is yet to run, ready or not.

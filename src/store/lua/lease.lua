@@ -6,7 +6,6 @@ local campaigns = require('campaigns')
 local history = require('history')
 local ids = require('ids')
 local keys = require('keys')
-local lanes = require('lanes')
 local letters = require('letters')
 local marks = require('marks')
 local receipts = require('receipts')
@@ -105,7 +104,7 @@ function M.heartbeat(args)
   if args.isBlocked then wake.passOn(args.worker) end
   offerSlowPartition()
   -- A backlog that nothing settles, as under a pause, still shows in the history.
-  if lanes.waiting() > 0 then history.noteBacklog() end
+  history.noteBacklog()
   return {
     wasForgotten = wasForgotten,
     shouldTake = args.isBlocked or meta.isHeld == 1 or wake.isOverdue(),

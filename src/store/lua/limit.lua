@@ -55,6 +55,11 @@ function M.allowance(rule, name, wanted)
   return math.max(startAt, meter.reservedUntil or 0, meter.restUntil or 0), wanted
 end
 
+-- How the windows of the task's own rates stand.
+function M.describe(rule)
+  return rule and rule.rates and windows.describe(meterOf(), rule.rates) or {}
+end
+
 function M.isThrottled(name)
   return (meterOf(name).restUntil or 0) > task.now
 end

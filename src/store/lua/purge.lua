@@ -3,6 +3,7 @@
 local bulk = require('bulk')
 local finish = require('finish')
 local format = require('format')
+local history = require('history')
 local keys = require('keys')
 local lanes = require('lanes')
 local marks = require('marks')
@@ -182,6 +183,7 @@ end
 
 -- Ends some of the requests that were waiting or delayed when the purge began.
 function M.task(args)
+  history.noteBacklog()
   if meta.era == 0 then return { count = 0 } end
   return receipts.once(args, step)
 end

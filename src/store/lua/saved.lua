@@ -81,8 +81,15 @@ function M.advance(args)
   return { isHeld = rollback.isRecent() }
 end
 
--- Reads a page of entries.
+-- Reads a page of entries, or the `first` few that are due.
 function M.list(args)
+  if args.first then
+    local names, found = call('ZRANGE', keys.savedLooks, '0', args.first - 1), {}
+    for i, entry in ipairs(bulk.read('HMGET', keys.savedSchedules, names)) do
+      bulk.addPair(found, names[i], entry)
+    end
+    return { cursor = '0', schedules = found }
+  end
   local cursor, found = unpack(call('HSCAN', keys.savedSchedules, args.cursor, 'COUNT', '500'))
   return { cursor = cursor, schedules = found }
 end

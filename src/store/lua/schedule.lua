@@ -42,6 +42,7 @@ end
 function M.fire(entry, tick)
   if tick.skips and entry.lastId and ids.find(entry.lastId) then
     entry.skipped, entry.skippedAt = (entry.skipped or 0) + 1, task.wall
+    task.meta.skippedTicks = task.meta.skippedTicks + 1
     return
   end
   entry.firedAt = task.wall

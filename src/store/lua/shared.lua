@@ -200,20 +200,6 @@ function M.giveBack(args)
   return { waiting = waiting }
 end
 
-local function describeWindows(limit)
-  local described = {}
-  for _, measure in ipairs({ 'requests', 'batches' }) do
-    local log = limit.all[measure]
-    for _, rate in ipairs(ratesOf(limit)[measure] or {}) do
-      local used = windows.usedAt(log, rate, task.now)
-      local freeAt = used > 0 and windows.fitsAt(log, rate, math.max(rate.count - used, 0) + 1) or nil
-      local window = { of = measure, rate = rate, used = used, freeInMs = freeAt and freeAt - task.now }
-      described[#described + 1] = cjson.encode(window)
-    end
-  end
-  return described
-end
-
 -- Stores a limit's definition, overrides its rates, or begins or ends a rest; and says where it stands.
 function M.steer(args)
   local limit = load(args.definition)
@@ -225,7 +211,7 @@ function M.steer(args)
   if args.action ~= 'read' then save(limit) end
   return {
     nowMs = task.wall,
-    windows = describeWindows(limit),
+    windows = windows.describe(limit.all, ratesOf(limit)),
     reserve = cjson.encode(limit.definition.reserve),
     isOverridden = limit.override ~= nil,
     restMs = limit.restUntil > task.now and limit.restUntil - task.now or nil,

@@ -3,6 +3,7 @@
 local buffers = require('buffers')
 local bulk = require('bulk')
 local format = require('format')
+local history = require('history')
 local keys = require('keys')
 local lease = require('lease')
 local letters = require('letters')
@@ -172,6 +173,7 @@ function M.next(args)
   local grant = args.grant
   if grant then noteRefusal(grant) end
   select.catchUp(rule)
+  history.noteBacklog()
   local usesGrant = grant and grant.count > 0 and buffers.topRank() >= grant.asked.rank
   if not usesGrant and select.startsPartition(rule) then
     reply.dueInMs, reply.take = 0, takeToPartition(id, rule, args.worker)

@@ -7,6 +7,7 @@ local admit = require('admit')
 local bulk = require('bulk')
 local campaigns = require('campaigns')
 local format = require('format')
+local history = require('history')
 local keys = require('keys')
 local lanes = require('lanes')
 local purge = require('purge')
@@ -62,8 +63,10 @@ local function act(campaign, action)
     flush(campaign)
   elseif action == 'cancel' then
     campaign.closesAs, campaign.isPaused = 'cancelled', false
+    history.noteBacklog()
   elseif action == (campaign.isPaused and 'resume' or 'pause') then
     campaign.isPaused = not campaign.isPaused
+    campaigns.restartPace(campaign)
   else
     return false
   end
@@ -107,15 +110,17 @@ function M.chores()
   return { hasMore = budget <= 0 or #due == CHORES_PER_STEP, sweeping = sweeping, hasCallback = campaigns.save() }
 end
 
--- Reads one campaign, or a page of them, newest first.
+-- Reads one campaign, or a page of all or of the active ones, newest first.
 function M.read(args)
   local found, numbers = { args.name and campaigns.named(args.name) }, {}
   if not args.name then
     local before = args.before and '(' .. args.before or '+'
-    numbers = call('ZREVRANGEBYLEX', keys.campaignOrder, before, '-', 'LIMIT', '0', bulk.digits(args.limit + 1))
+    local index = args.isActive and keys.activeCampaigns or keys.campaignOrder
+    numbers = call('ZREVRANGEBYLEX', index, before, '-', 'LIMIT', '0', bulk.digits(args.limit + 1))
   end
   for i = 1, math.min(#numbers, args.limit) do
-    found[#found + 1] = campaigns.get(numbers[i])
+    local campaign = campaigns.get(numbers[i])
+    found[#found + 1] = campaign and not (args.isActive and campaign.endedAt) and campaign or nil
   end
   local hasCallback = campaigns.save()
   for i, campaign in ipairs(found) do

@@ -47,6 +47,21 @@ function M.usedAt(log, rate, at)
   return used
 end
 
+-- How each window stands, as JSON. store/limits.ts reads it.
+function M.describe(meter, rates)
+  local described = {}
+  for _, measure in ipairs({ 'requests', 'batches' }) do
+    local log = meter[measure]
+    for _, rate in ipairs(rates[measure] or {}) do
+      local used = M.usedAt(log, rate, task.now)
+      local freeAt = used > 0 and M.fitsAt(log, rate, math.max(rate.count - used, 0) + 1) or nil
+      local window = { of = measure, rate = rate, used = used, freeInMs = freeAt and freeAt - task.now }
+      described[#described + 1] = cjson.encode(window)
+    end
+  end
+  return described
+end
+
 -- When so many requests, in so many batches, pass every check. Given `aboveMs`, only longer windows count.
 function M.startsAt(checks, requests, batches, aboveMs)
   local at = 0
