@@ -42,9 +42,9 @@ beforeAll(() => {
 });
 
 test('every block is of a kind that is checked here, or is data', () => {
-  expect(blocks.filter(({ language }) => !['ts', 'sh', 'python', 'text', 'csv', 'promql'].includes(language))).toEqual(
-    [],
-  );
+  // test/applications/deployment.test.ts runs the last three.
+  const known = ['ts', 'sh', 'python', 'text', 'csv', 'promql', 'ini', 'dockerfile', 'yaml'];
+  expect(blocks.filter(({ language }) => !known.includes(language))).toEqual([]);
 });
 
 test('every TypeScript block compiles', () => {
@@ -231,8 +231,10 @@ describe('shell blocks', () => {
   /** The commands of a block, as bash would run them. None is run. */
   function commandsOf(code) {
     const record = 'PATH=/nonexistent; command_not_found_handle() { local IFS=$\'\\x1f\'; printf "%s\\0" "$*" >&3; };';
-    const { output, status } = spawnSync('bash', ['-e', '-c', `${record}\n${code}`], {
+    const cd = 'cd() { test -d "$CLONE/$1"; };';
+    const { output, status } = spawnSync('bash', ['-e', '-c', `${record}${cd}\n${code}`], {
       cwd: scratch,
+      env: { ...process.env, CLONE: root },
       encoding: 'utf8',
       stdio: ['ignore', 'ignore', 'pipe', 'pipe'],
     });

@@ -2,7 +2,7 @@ import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { cpSync, existsSync, mkdtempSync, readdirSync, readFileSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
-import { basename, join } from 'node:path';
+import { basename, dirname, join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { fileURLToPath } from 'node:url';
 import { publint } from 'publint';
@@ -60,6 +60,18 @@ test('the tarball has the build and the licences, and no source', () => {
     expect.arrayContaining(['LICENSE', 'dist/NOTICES.txt', 'dist/index.js', 'dist/index.d.ts']),
   );
   expect(packed.files.filter((path) => !/^(dist\/|docs\/|[A-Z]+(\.md)?$|package\.json$)/.test(path))).toEqual([]);
+});
+
+// The command is not bundled, and imports each of its parts late. So only a user of that part would miss a file.
+test('the tarball has every file that its scripts import', () => {
+  const missing = packed.files
+    .filter((path) => /^dist\/(?!cjs\/).*\.js$/.test(path))
+    .flatMap((path) => {
+      const text = readFileSync(join(installed, 'node_modules/sheaf', path), 'utf8');
+      const imports = [...text.matchAll(/(?:from |import\(|new URL\()'(\.[^']+\.c?js)'/g)];
+      return imports.map(([, id]) => join(dirname(path), id)).filter((target) => !packed.files.includes(target));
+    });
+  expect(missing).toEqual([]);
 });
 
 test('publint finds nothing wrong', async () => {
