@@ -16,6 +16,8 @@ export const FOREIGN_ID = 'f';
 export const RENAMED = 'n';
 /** The outcome also goes to the outbox, for a caller outside Sheaf. */
 export const RELAYED = 'r';
+/** The request's whole line goes there with it, since whoever delivers the outcome needs more than the id. */
+export const RELAYED_WHOLE = 'w';
 /** The call overrides the task's `ignoreResult`. */
 export const IGNORES_RESULT = 'i';
 export const KEEPS_RESULT = 'k';
@@ -39,6 +41,8 @@ export interface Extras {
   expiresAfterMs?: number;
   /** The caller's trace context. */
   trace?: Record<string, string>;
+  /** Where Celery wants the outcome, and what is to follow it, as Python's JSON. */
+  celery?: string;
 }
 
 /** What has happened to a request that went back to its buffer. */
@@ -131,6 +135,11 @@ export class Envelope {
   /** The id and the flags, as they start the line. */
   get header(): string {
     return `${this.id}\t${this.flags}`;
+  }
+
+  /** As much of the line as Redis needs to end the request without a failure. */
+  get lineToFinish(): string {
+    return this.flags.includes(RELAYED_WHOLE) ? this.line : this.header;
   }
 
   /** Names this attempt, and orders it among requests that became ready in the same millisecond. */

@@ -16,7 +16,7 @@ export interface SentSuccesses {
   /** The headers of those that have a collapse key. */
   collapsed: string[];
   results: [group: string, fieldsAndValues: string[]][];
-  relayed: [header: string, value: string][];
+  relayed: [line: string, value: string][];
   /** The requests that are in a campaign have no own ids or results above, and are here instead. */
   campaigns: SentOutcomes[];
 }
@@ -49,7 +49,7 @@ export class Successes {
   readonly #ownIds: string[] = [];
   readonly #collapsed: string[] = [];
   readonly #results = new Map<string, string[]>();
-  readonly #relayed: [header: string, value: string][] = [];
+  readonly #relayed: [line: string, value: string][] = [];
   readonly #campaigns = new Map<string, CampaignSuccesses>();
   #lastCampaign: CampaignSuccesses | undefined;
 
@@ -65,7 +65,7 @@ export class Successes {
     }
     if (flags !== '') {
       if (flags.includes(OWN_ID)) this.#ownIds.push(id);
-      if (envelope.isRelayed) this.#relayed.push([envelope.header, value]);
+      if (envelope.isRelayed) this.#relayed.push([envelope.lineToFinish, value]);
     }
     if (!isKept) return;
     const group = block ?? resultGroup(id);

@@ -291,6 +291,7 @@ export {
   KEEPS_RESULT,
   OWN_ID,
   RELAYED,
+  RELAYED_WHOLE,
   RENAMED,
   REPLAYED,
 } from '../batch/envelope.js';

@@ -217,7 +217,7 @@ class SettleCall {
     const { index, serial, origin } = envelope;
     const step: Step = {
       index,
-      line: envelope.header,
+      line: envelope.lineToFinish,
       lane: (origin.parkedIn ?? MAIN_BUFFER) + origin.tag,
       serial,
       readyAt: origin.readyAtMs,

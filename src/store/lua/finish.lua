@@ -21,10 +21,6 @@ local meta = task.meta
 
 local COUNTED_AS = { S = 'succeeded', U = 'succeeded', F = 'failed', R = 'retried', X = 'revoked' }
 
-local function relay(id, flags, record)
-  outbox.add(line.has(flags, format.RENAMED) and id:match('^(.*)#') or id, record)
-end
-
 -- The other system keeps an error for each request, so only the first of those that share a long one gets it whole.
 local function relayedError(error)
   local json = error.wasRelayed and error.brief or error.json
@@ -33,19 +29,17 @@ local function relayedError(error)
 end
 
 -- Tells callers where a request stands. It is also for a retry, which is no end.
-function M.publish(id, flags, ending, resultMs)
+function M.publish(text, ending, resultMs)
+  local id, flags = line.header(text)
   if ending.keepsResult then results.write(id, ending.code, ending.value, ending.error, resultMs) end
   if line.has(flags, format.RELAYED) then
-    relay(
-      id,
-      flags,
-      results.head(ending.code, resultMs) .. (ending.error and relayedError(ending.error) or ending.value or '')
-    )
+    local body = ending.error and relayedError(ending.error) or ending.value or ''
+    outbox.add(text, results.head(ending.code, resultMs) .. body)
   end
   history.add(COUNTED_AS[ending.code], 1)
 end
 
--- Only a failure needs more of `request.line` than its header.
+-- Only a failure, and a request that is relayed whole, need more of `request.line` than its header.
 function M.request(request, ending, resultMs)
   local id, flags = line.header(request.line)
   local campaign = request.lane and campaigns.ofLane(request.lane)
@@ -61,7 +55,7 @@ function M.request(request, ending, resultMs)
     return history.add(COUNTED_AS[ending.code], 1)
   end
   if line.has(flags, format.OWN_ID) then ids.claim(id, resultMs) end
-  M.publish(id, flags, ending, resultMs)
+  M.publish(request.line, ending, resultMs)
 end
 
 -- Ends requests that succeeded, in bulk. store/bulk-outcomes.ts says what `run` has.
@@ -83,8 +77,7 @@ function M.successes(run, resultMs)
     results.writeGroup(group[1], values, resultMs)
   end
   for _, relayed in ipairs(run.relayed) do
-    local id, flags = line.header(relayed[1])
-    relay(id, flags, head .. relayed[2])
+    outbox.add(relayed[1], head .. relayed[2])
   end
   for _, part in ipairs(run.campaigns) do
     local campaign = campaigns.get(part.number)
@@ -139,7 +132,7 @@ end
 function M.refuse(text, error, callers)
   letters.add({ line = text, readyAt = task.wall, offset = 0 }, { error = error })
   for _, caller in ipairs(callers) do
-    outbox.add(caller, results.head('F', 0) .. error.json)
+    outbox.add(caller .. '\t', results.head('F', 0) .. error.json)
   end
   history.add('failed', 1)
 end

@@ -2,7 +2,9 @@
 -- Each has a list, since not every worker can reach Celery. A message is added by the script that causes it, and stays
 -- until someone says that it was delivered. So it is delivered at least once, and the other end must make a repeat
 -- harmless.
+local format = require('format')
 local keys = require('keys')
+local line = require('line')
 local task = require('task')
 
 local M = {}
@@ -12,9 +14,13 @@ local PAGE_COUNT, PAGE_BYTES = 500, 1000000
 -- Delivering a page twice does no harm, so another worker need not wait long before it takes over.
 local TURN_MS = 2000
 
--- A message is an id, a tab and a result record.
-function M.add(id, record)
-  if call('RPUSH', keys.outbox, id .. '\t' .. record) == 1 then redis.pcall('PUBLISH', keys.outboxChannel, '') end
+-- A message is the id that the caller knows, a tab and a result record. If the request is relayed whole, a newline and
+-- its line follow.
+function M.add(text, record)
+  local id, flags = line.header(text)
+  local message = (line.has(flags, format.RENAMED) and id:match('^(.*)#') or id) .. '\t' .. record
+  if line.has(flags, format.RELAYED_WHOLE) then message = message .. '\n' .. text end
+  if call('RPUSH', keys.outbox, message) == 1 then redis.pcall('PUBLISH', keys.outboxChannel, '') end
 end
 
 -- A message is a serial, the campaign as it ended, and its `onEnd`, separated by tabs.

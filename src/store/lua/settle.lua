@@ -53,9 +53,9 @@ local function applyStep(step, args, isPartition)
   local bufferName, tag = tags.split(step.lane)
   local ending = endingInstead(step, bufferName, isPartition)
   if ending then return finish.request(step, ending, args.resultMs) end
-  local campaign, id, flags = campaigns.ofLane(tag), line.header(step.line)
+  local campaign, id = campaigns.ofLane(tag), line.header(step.line)
   if step.code == 'R' then
-    finish.publish(id, flags, step, args.resultMs)
+    finish.publish(step.line, step, args.resultMs)
     bufferName, step.readyAt, step.serial = format.MAIN_BUFFER, task.now + step.wait, task.serials(1)
     step.offset = meta.clockOffset
   end
