@@ -125,7 +125,9 @@ describe.each(['module', 'commonjs'])('a project of type "%s"', (type) => {
 
 describe.each(['module', 'commonjs'])('a program of type "%s"', (type) => {
   // The library is bundled, so its parts are known by what they define.
+  const OF_A_WORKER = ['BufferingConsumer = class', 'var Scheduler = class', 'SavedScheduler = class'];
   const PARTS = [
+    ...OF_A_WORKER,
     'function createProgram',
     'function dashboardHandler',
     'function registerMetrics',
@@ -135,9 +137,9 @@ describe.each(['module', 'commonjs'])('a program of type "%s"', (type) => {
   const partsIn = (files) => PARTS.filter((part) => files.some((file) => readFileSync(file, 'utf8').includes(part)));
 
   test.each([
-    ['make one call', 'call-once.js'],
-    ['run a worker', 'embed.js'],
-  ])('loads nothing of the command, the dashboard, Celery, the loader or luxon to %s', async (_, file) => {
+    ['make one call', 'call-once.js', []],
+    ['run a worker', 'embed.js', OF_A_WORKER],
+  ])('loads nothing of the command, the dashboard, Celery, the loader or luxon to %s', async (_, file, needed) => {
     // V8's coverage names every file that has run, in either kind of module.
     const coverage = mkdtempSync(join(folder, 'coverage-'));
     const project = writeFiles(join(installed, type), projectOf(type));
@@ -148,7 +150,7 @@ describe.each(['module', 'commonjs'])('a program of type "%s"', (type) => {
 
     const scripts = packed.files.filter((path) => /\.c?js$/.test(path));
     expect(partsIn(scripts.map((path) => join(installed, 'node_modules/sheaf', path)))).toEqual(PARTS);
-    expect(partsIn(loaded)).toEqual([]);
+    expect(partsIn(loaded)).toEqual(needed);
     expect(loaded.filter((path) => /sheaf\/dist\/(cli\/|cjs\/lease-text)/.test(path))).toEqual([]);
 
     const packages = new Set(loaded.flatMap((path) => /.*node_modules\/([^/]+)/.exec(path)?.[1] ?? []));
