@@ -289,6 +289,10 @@ describe('what the module exports', () => {
       "export const app = Promise.reject(new Error('no database'));",
       'cannot load tasks.ts: no database (at tasks.ts:1)',
     ],
+    [
+      'export const app = new Promise(() => {});',
+      'cannot load tasks.ts: it waits for a promise that can never settle.',
+    ],
   ])('`%s` is refused in one line', async (code, message) => {
     expect(await load({ 'tasks.ts': code })).toMatchObject({ code: 2, stderr: `sheaf: ${message}\n` });
   });

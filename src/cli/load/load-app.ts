@@ -1,4 +1,5 @@
 // Finds the app in the module that -A names.
+import { once } from 'node:events';
 import { basename, join, resolve } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { types } from 'node:util';
@@ -34,11 +35,18 @@ export async function loadApp(path: string): Promise<App> {
 }
 
 async function runUsersCode(path: string, run: () => Promise<unknown>): Promise<unknown> {
+  const ended = new AbortController();
+  // With nothing left to wait for, Node would exit without saying why.
+  const stalled = once(process, 'beforeExit', { signal: ended.signal }).then(() => {
+    throw new Error('it waits for a promise that can never settle.');
+  });
   try {
-    return await run();
+    return await Promise.race([stalled, run()]);
   } catch (error) {
     const [reason] = messageOf(error).split('\nRequire stack:');
     throw new CommandError(`cannot load ${path}: ${reason}${placeOf(error)}`);
+  } finally {
+    ended.abort();
   }
 }
 
