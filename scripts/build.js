@@ -10,7 +10,8 @@ import { tmpdir } from 'node:os';
 import { dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import { addCommonJs, addLeaseSource, addNotices } from './build/bundles.js';
-import { filesUnder, write } from './build/files.js';
+import { filesUnder } from './build/files.js';
+import { addPage } from './build/page.js';
 import { addTypes } from './build/types.js';
 import { bundleLua } from './bundle-lua.js';
 
@@ -49,19 +50,6 @@ async function addLua(library) {
   );
 }
 
-/** Adds the module that src/dashboard/page-files.d.ts describes. */
-function addPage(library, browser) {
-  const isServed = (name) => !/\.(ts|json)$/.test(name);
-  const paths = [join(browser, PAGE), join(root, 'src', PAGE)].flatMap((folder) =>
-    filesUnder(folder)
-      .filter(isServed)
-      .map((name) => [name, join(folder, name)]),
-  );
-  paths.push(['uplot.js', resolve('uplot/dist/uPlot.iife.min.js')], ['uplot.css', resolve('uplot/dist/uPlot.min.css')]);
-  const files = Object.fromEntries(paths.map(([name, path]) => [name, fs.readFileSync(path, 'utf8')]));
-  write(join(library, 'dashboard/page-files.js'), `export const pageFiles = ${JSON.stringify(files, null, 2)};\n`);
-}
-
 /** Makes dist/ match a folder. A running program may be loading from it, so a file is replaced whole or not at all. */
 function publish(folder) {
   const names = new Set(filesUnder(folder));
@@ -88,10 +76,10 @@ if (process.argv.includes('--check')) {
   // The compiled files find their dependencies through this link.
   fs.symlinkSync(join(root, 'node_modules'), join(stage, 'node_modules'), 'junction');
   await compile(['--outDir', library], ['--outDir', browser]);
-  addPage(library, browser);
+  const inPage = await addPage(library, join(root, 'src', PAGE), join(browser, PAGE));
   await addLua(library);
   const copied = [...(await addLeaseSource(library)), ...(await addCommonJs(library, ENTRIES))];
-  addNotices(library, [...copied, resolve('uplot')]);
+  addNotices(library, [...copied, ...inPage]);
   addTypes(library, ENTRIES);
   publish(library);
 }

@@ -8,7 +8,8 @@ import { write } from './files.js';
 // p-queue is published only as an ES module, which Jest cannot require(). The others are its dependencies.
 const COPIED_INTO_COMMONJS = ['p-queue', 'p-timeout', 'eventemitter3'];
 
-async function bundle(library, input, output) {
+/** Bundles with the settings that all of them share, and gives the chunks. A warning is an error. */
+export async function bundle(library, input, output) {
   // Paths in the output start from the library, so that they do not change with the folder that it is built in.
   const build = await rolldown({
     cwd: library,

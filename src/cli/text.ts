@@ -1,15 +1,10 @@
 // Turns values into text that is safe to print, for people or as JSON, and reads JSON.
-import { randomUUID } from 'node:crypto';
+import { printable } from '../export/json.js';
 import type { FlushRule, Rest } from '../index.js';
 
-// Control characters, line separators, and the marks that reverse the direction of the text after them.
-const UNSAFE = /[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu;
-const PASSWORD = /\b((?:rediss?|valkeys?|unix|socket):\/\/)\S*@/gi;
+export { parseJson, printable, toJson } from '../export/json.js';
 
-/** Escapes every character that could control a terminal. It uses JSON's escapes, so JSON stays valid. */
-export function printable(text: string): string {
-  return text.replace(UNSAFE, (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`);
-}
+const PASSWORD = /\b((?:rediss?|valkeys?|unix|socket):\/\/)\S*@/gi;
 
 /** Hides the password of any Redis URL in the text. */
 export function withoutPasswords(text: string): string {
@@ -84,40 +79,4 @@ export function describeRates({ requests, batches }: NonNullable<FlushRule['rate
 export function describeRest({ reason, limit, until }: Rest): string {
   const why = reason === 'throttle' ? 'throttled' : 'rate-limited';
   return `${why}${limit === null ? '' : ` on "${limit}"`} until ${timestamp(until)}`;
-}
-
-// Node 20's JSON cannot read or write an integer that is too large for a double. So such an integer goes through
-// JSON as a string that starts with this random marker, which no input can contain.
-const MARK = randomUUID();
-const MARKED = new RegExp(`"${MARK}(-?\\d+)"`, 'g');
-const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
-
-/** Reads JSON. An integer that a double cannot hold becomes a `bigint`. */
-export function parseJson(text: string): unknown {
-  const value: unknown = JSON.parse(text);
-  if (!/\d{16}/.test(text)) return value;
-  const marked = text.replace(STRING_OR_NUMBER, (token) => {
-    const integer = /^(-?\d+)(\.0+)?$/.exec(token)?.[1];
-    return integer && !Number.isSafeInteger(Number(integer)) ? `"${MARK}${integer}"` : token;
-  });
-  return JSON.parse(marked, (_key, item) =>
-    typeof item === 'string' && item.startsWith(MARK) ? BigInt(item.slice(MARK.length)) : item,
-  );
-}
-
-/** Writes one line of JSON that is safe to print. A `bigint` keeps its digits, and bytes become base64. */
-export function toJson(value: unknown): string {
-  return printable((JSON.stringify(value, replace) ?? 'null').replace(MARKED, '$1'));
-}
-
-function replace(this: Record<string, unknown>, key: string, value: unknown): unknown {
-  // JSON has already called a Buffer's toJSON(), so `value` is no longer the Buffer.
-  const original = this[key];
-  if (original instanceof Uint8Array) return Buffer.from(original).toString('base64');
-  if (original instanceof Error) {
-    const { name, message, stack, code } = original as NodeJS.ErrnoException;
-    return { name, message, stack, code };
-  }
-  if (typeof value === 'number' && !Number.isFinite(value)) return String(value);
-  return typeof value === 'bigint' ? MARK + value : value;
 }

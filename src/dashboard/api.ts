@@ -1,9 +1,9 @@
-import { type App, type DeadLetterSelection, suggest, type TaskClient } from '../index.js';
+import { type App, type Campaign, type DeadLetterSelection, suggest, type TaskClient } from '../index.js';
 import { readHistory } from './history.js';
 import { findRequest, presentLetter, summarizeLetter } from './letters.js';
 import { readOverview } from './overview.js';
-import { HttpError } from './reply.js';
-import type { Actions, Reads } from './wire.js';
+import { failure, HttpError, json, type Reply } from './reply.js';
+import type { Actions, CampaignView, Reads } from './wire.js';
 
 /** One call from the page. All its input is in the query, so no body parser of a host server can get in the way. */
 interface Call {
@@ -12,20 +12,29 @@ interface Call {
   readOnly: boolean;
 }
 
-type Routes<Replies> = { [Name in keyof Replies]: (call: Call) => Promise<Replies[Name]> };
-
+const DOWNLOAD = 'outcomes';
 const MAX_GROUPS = 200;
 const LETTERS_PER_PAGE = 10;
+const CAMPAIGNS_PER_PAGE = 15;
 
-const READS: Routes<Reads> = {
+const READS: { [Name in keyof Reads]: (call: Call) => Promise<Reads[Name]> } = {
   overview: ({ app, readOnly }) => readOverview(app, readOnly),
   history: async (call) => readHistory(await taskOf(call), Number(call.query.get('minutes') ?? 60)),
-  groups: async (call) => (await taskOf(call)).deadLetters.groups({ limit: MAX_GROUPS }),
+  backlog: async (call) => (await taskOf(call)).backlog(),
+  async campaigns(call) {
+    const active = call.query.get('active') === 'true';
+    return (await taskOf(call)).campaigns({ limit: CAMPAIGNS_PER_PAGE, cursor: optional(call, 'cursor'), active });
+  },
+  campaign: async (call) => campaignOf(await taskOf(call), call).status(),
+  async groups(call) {
+    return (await taskOf(call)).deadLetters.groups({ limit: MAX_GROUPS, campaign: optional(call, 'campaign') });
+  },
   async letters(call) {
     const { items, cursor } = await (await taskOf(call)).deadLetters.list({
       limit: LETTERS_PER_PAGE,
-      group: call.query.get('group') ?? undefined,
-      cursor: call.query.get('cursor') ?? undefined,
+      group: optional(call, 'group'),
+      campaign: optional(call, 'campaign'),
+      cursor: optional(call, 'cursor'),
     });
     return { letters: items.map(summarizeLetter), cursor };
   },
@@ -34,35 +43,58 @@ const READS: Routes<Reads> = {
     if (!letter) throw new HttpError(404, 'This dead letter has been replayed or removed.');
     return presentLetter(letter);
   },
-  request: (call) => findRequest(call.app, required(call, 'id')),
+  request: async (call) => ({ at: new Date(), requests: await findRequest(call.app, required(call, 'id')) }),
 };
 
-const ACTIONS: Routes<Actions> = {
-  flush: (call) => steer(call, 'flush'),
-  pause: (call) => steer(call, 'pause'),
-  resume: (call) => steer(call, 'resume'),
-  async replay(call) {
-    const includeMayHaveRun = call.query.get('includeMayHaveRun') === 'true';
-    return (await taskOf(call)).deadLetters.retry(selectionOf(call), { includeMayHaveRun });
+const ACTIONS: { [Name in keyof Actions]: (task: TaskClient, call: Call) => Promise<Actions[Name]> } = {
+  async flush(task) {
+    const { waiting, pausedWaiting } = await task.status();
+    await task.flush();
+    return { waiting, pausedWaiting };
   },
-  remove: async (call) => ({ removed: await (await taskOf(call)).deadLetters.remove(selectionOf(call)) }),
+  pause: (task) => task.pause().then(() => ({})),
+  resume: (task) => task.resume().then(() => ({})),
+  'flush-key': (task, call) => task.flush({ key: keyOf(call) }).then(() => ({})),
+  'purge-key': async (task, call) => ({ purged: await task.purge({ key: keyOf(call) }) }),
+  'pause-campaign': (task, call) => steer(campaignOf(task, call), 'pause'),
+  'resume-campaign': (task, call) => steer(campaignOf(task, call), 'resume'),
+  'cancel-campaign': (task, call) => steer(campaignOf(task, call), 'cancel'),
+  replay(task, call) {
+    const includeMayHaveRun = call.query.get('includeMayHaveRun') === 'true';
+    return task.deadLetters.retry(selectionOf(call), { includeMayHaveRun });
+  },
+  remove: async (task, call) => ({ removed: await task.deadLetters.remove(selectionOf(call)) }),
 };
 
 /** Runs the read or the action of this name, and gives its reply. */
-export async function callApi(method: string | undefined, name: string, call: Call): Promise<unknown> {
+export async function callApi(method: string | undefined, name: string, call: Call): Promise<Reply> {
   const isAction = Object.hasOwn(ACTIONS, name);
-  if (!isAction && !Object.hasOwn(READS, name)) throw new HttpError(404, 'The dashboard has no such call.');
+  const isRead = Object.hasOwn(READS, name);
+  if (!isAction && !isRead && name !== DOWNLOAD) throw new HttpError(404, 'The dashboard has no such call.');
   const allow = isAction ? 'POST' : 'GET';
   if (method !== allow) throw new HttpError(405, `Use ${allow}.`, { allow });
   if (isAction && call.readOnly) throw new HttpError(403, 'This dashboard is read-only.');
   // This fails at once when Redis is away, where any other call would wait for it to come back.
   await call.app.connect();
-  return isAction ? ACTIONS[name as keyof Actions](call) : READS[name as keyof Reads](call);
+  if (isRead) return json(await READS[name as keyof Reads](call));
+  const task = await taskOf(call);
+  if (!isAction) return downloadOutcomes(campaignOf(task, call));
+  try {
+    return json(await ACTIONS[name as keyof Actions](task, call));
+  } catch (error) {
+    return failure(error, true);
+  }
 }
 
-async function steer(call: Call, action: 'flush' | 'pause' | 'resume'): Promise<object> {
-  await (await taskOf(call))[action]();
-  return {};
+async function steer(campaign: Campaign, action: 'pause' | 'resume' | 'cancel'): Promise<CampaignView> {
+  await campaign[action]();
+  return campaign.status();
+}
+
+async function downloadOutcomes(campaign: Campaign): Promise<Reply> {
+  // An unknown campaign must be refused before the headers are sent.
+  const [{ asCsv }] = await Promise.all([import('../export/outcomes.js'), campaign.progress()]);
+  return { status: 200, type: 'text/csv', body: asCsv(campaign.results()) };
 }
 
 // The name is checked first, because taskNamed() caches any name, and an action would create a misspelt task in Redis.
@@ -73,19 +105,32 @@ async function taskOf(call: Call): Promise<TaskClient> {
   throw new HttpError(404, `No task is named ${JSON.stringify(name)}. ${suggest(name, names) ?? ''}`.trim());
 }
 
-// "All" must be asked for by name, so that a lost parameter never widens a removal.
-function selectionOf(call: Call): DeadLetterSelection {
-  const [kind, ...others] = ['id', 'group', 'all'].filter((name) => call.query.has(name));
-  if (others.length === 0) {
-    if (kind === 'id') return call.query.getAll('id');
-    if (kind === 'group') return { group: required(call, 'group') };
-    if (call.query.get('all') === 'true') return 'all';
-  }
-  throw new HttpError(400, 'Choose the dead letters with one of id, group and all=true.');
+function campaignOf(task: TaskClient, call: Call): Campaign {
+  return task.campaign(required(call, 'campaign'));
 }
 
-function required({ query }: Call, name: string): string {
-  const value = query.get(name);
+// Unlike other parameters, a key may be empty.
+function keyOf(call: Call): string {
+  return optional(call, 'key') ?? required(call, 'key');
+}
+
+// "All" must be asked for by name, so that a lost parameter never widens a removal.
+function selectionOf(call: Call): DeadLetterSelection {
+  const given = ['id', 'group', 'campaign', 'all'].filter((name) => call.query.has(name)).join(' ');
+  if (given === 'id') return call.query.getAll('id');
+  if (given === 'group') return { group: required(call, 'group') };
+  if (given === 'campaign') return { campaign: required(call, 'campaign') };
+  if (given === 'group campaign') return { group: required(call, 'group'), campaign: required(call, 'campaign') };
+  if (given === 'all' && call.query.get('all') === 'true') return 'all';
+  throw new HttpError(400, 'Choose the dead letters by id, by group and campaign, or with all=true.');
+}
+
+function optional({ query }: Call, name: string): string | undefined {
+  return query.get(name) ?? undefined;
+}
+
+function required(call: Call, name: string): string {
+  const value = optional(call, name);
   if (!value) throw new HttpError(400, `The parameter "${name}" is missing.`);
   return value;
 }

@@ -5,7 +5,7 @@ import { callApi } from './api.js';
 import { guardData, guardPage } from './guards.js';
 import { checkHandlerOptions, type DashboardOptions } from './options.js';
 import { pageFiles } from './page-files.js';
-import { failure, HttpError, json, type Reply, send } from './reply.js';
+import { failure, HttpError, type Reply, send } from './reply.js';
 
 /** Answers every request that it is given. It never rejects. */
 export type DashboardHandler = (request: IncomingMessage, response: ServerResponse) => Promise<void>;
@@ -34,7 +34,7 @@ export function dashboardHandler(app: App, options: DashboardOptions = {}): Dash
     if (path.startsWith(API)) {
       guardData(request, options);
       const call = { app, query: new URLSearchParams(query), readOnly: options.readOnly ?? false };
-      return json(await callApi(request.method, path.slice(API.length), call));
+      return callApi(request.method, path.slice(API.length), call);
     }
     const file = files.get(path);
     if (!file) throw new HttpError(404, 'The dashboard has no such file.');

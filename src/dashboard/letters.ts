@@ -20,7 +20,7 @@ export function summarizeLetter(letter: DeadLetter): LetterSummary {
   return {
     id,
     preview: preview.length > MAX_PREVIEW_LENGTH ? `${preview.slice(0, MAX_PREVIEW_LENGTH)}…` : preview,
-    failedAtMs: failedAt.getTime(),
+    failedAt,
     mayHaveRun,
     superseded,
   };
@@ -28,12 +28,12 @@ export function summarizeLetter(letter: DeadLetter): LetterSummary {
 
 /** A dead letter with its arguments and its stack. */
 export function presentLetter(letter: DeadLetter): LetterView {
-  const { args, kwargs, headers, raw, error, retries, enqueuedAt } = letter;
+  const { args, kwargs, headers, raw, error, retries, enqueuedAt, campaign } = letter;
   const fields = [raw === undefined ? valueField('Arguments', args) : valueField('Unreadable request', raw)];
   if (!isEmpty(kwargs)) fields.push(valueField('Keyword arguments', kwargs));
   if (!isEmpty(headers)) fields.push(valueField('Headers', headers));
   fields.push(errorField(error));
-  return { ...summarizeLetter(letter), enqueuedAtMs: enqueuedAt.getTime(), retries, fields };
+  return { ...summarizeLetter(letter), campaign, enqueuedAt, retries, fields };
 }
 
 /** Asks every task about a request id, and gives the answers of those that know it. */
@@ -50,8 +50,9 @@ async function findIn(task: TaskClient, id: string): Promise<RequestView[]> {
     return [{ task: task.name, state: 'FAILURE', fields: [], letter: presentLetter(letter) }];
   const { state, stage, dueAt } = result;
   if (stage === 'unknown' && !letter) return [];
+  const worker = (stage === 'running' && (await task.workerOf(id))) || undefined;
   const supersededLetter = letter && presentLetter(letter);
-  return [{ task: task.name, state, stage, dueAtMs: dueAt?.getTime(), fields: resultFields(result), supersededLetter }];
+  return [{ task: task.name, state, stage, dueAt, worker, fields: resultFields(result), supersededLetter }];
 }
 
 function resultFields({ state, value, error }: Result): Field[] {

@@ -1,5 +1,6 @@
 import type { IncomingMessage } from 'node:http';
-import { OptionError, suggest } from '../index.js';
+import { type Check, checkOptions, flag, is } from '../batch/check.js';
+import { OptionError } from '../index.js';
 
 /** Who may use a dashboard, and for what. With neither `token` nor `authorize`, only its own machine may. */
 export interface AccessOptions {
@@ -27,48 +28,36 @@ export interface ServeDashboardOptions extends AccessOptions {
   host?: string;
 }
 
-type Rules = Record<string, [expected: string, test: (value: unknown) => boolean]>;
-
 const matches = (pattern: RegExp) => (value: unknown) => typeof value === 'string' && pattern.test(value);
 
-const ACCESS_RULES: Rules = {
-  token: ['ASCII text with no spaces, and not empty', matches(/^[!-~]+$/)],
-  authorize: ['a function', (value) => typeof value === 'function'],
-  allowedHosts: [
+// The usual message would quote the value.
+const token: Check<string> = (value) => {
+  if (matches(/^[!-~]+$/)(value)) return value as string;
+  throw new OptionError('dashboard: token must be ASCII text with no spaces, and not empty.');
+};
+
+const ACCESS_CHECKS = {
+  token,
+  authorize: is('a function', (value) => typeof value === 'function'),
+  allowedHosts: is(
     'a list of host names with no scheme or port, such as ["ops.example.com"]',
     (value) => Array.isArray(value) && value.every(matches(/^([\w.-]+|\[[\da-f:]+\])$/i)),
-  ],
-  readOnly: ['true or false', (value) => typeof value === 'boolean'],
+  ),
+  readOnly: flag,
 };
 
 /** Checks the options of `dashboardHandler()`. */
 export function checkHandlerOptions(options: DashboardOptions): void {
-  check(options, { ...ACCESS_RULES, basePath: ['a path such as "/queues"', matches(/^\/[^?#\s]*$/)] });
+  const basePath = is('a path such as "/queues"', matches(/^\/[^?#\s]*$/));
+  checkOptions('dashboard', options, { ...ACCESS_CHECKS, basePath });
 }
 
 /** Checks the options of `serveDashboard()`. */
 export function checkServeOptions(options: ServeDashboardOptions): void {
   const isPort = (value: unknown): boolean => Number.isInteger(value) && Number(value) >= 0 && Number(value) <= 65_535;
-  check(options, {
-    ...ACCESS_RULES,
-    port: ['a whole number from 0 to 65535', isPort],
-    host: ['an address or a host name', matches(/^\S+$/)],
+  checkOptions('dashboard', options, {
+    ...ACCESS_CHECKS,
+    port: is('a whole number from 0 to 65535', isPort),
+    host: is('an address or a host name', matches(/^\S+$/)),
   });
-}
-
-// A misspelt "token" or "readOnly" must be refused, not ignored. No message quotes a value, which may be the token.
-function check(options: object, rules: Rules): void {
-  if (typeof options !== 'object' || options === null) {
-    throw new OptionError('dashboard: the options must be an object.');
-  }
-  const known = Object.keys(rules);
-  for (const [name, value] of Object.entries(options)) {
-    const rule = known.includes(name) && rules[name];
-    if (!rule) {
-      const hint = suggest(name, known) ?? `The options are: ${known.join(', ')}.`;
-      throw new OptionError(`dashboard: unknown option ${JSON.stringify(name)}. ${hint}`);
-    }
-    const [expected, test] = rule;
-    if (value !== undefined && !test(value)) throw new OptionError(`dashboard: ${name} must be ${expected}.`);
-  }
 }

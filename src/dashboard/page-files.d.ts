@@ -1,4 +1,4 @@
 // scripts/build.js writes this module. The page is part of the code, so that a bundled server has it too.
 
-/** The text of the page's files and of the chart library, by file name. */
+/** The text of the page's files, by file name. */
 export const pageFiles: Record<string, string>;

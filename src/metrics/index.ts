@@ -1,5 +1,6 @@
 import { Registry, type RegistryContentType } from 'prom-client';
-import { App, OptionError, suggest, type Worker } from '../index.js';
+import { checkOptions, is } from '../batch/check.js';
+import { App, OptionError, type Worker } from '../index.js';
 import { Instruments } from './instruments.js';
 import { measure } from './measure.js';
 
@@ -14,7 +15,10 @@ export interface MetricsOptions<Target = Registry> {
   backlog?: 'served' | 'all';
 }
 
-const OPTION_NAMES = ['registry', 'backlog'];
+const CHECKS = {
+  registry: is('a Registry of prom-client', isRegistry),
+  backlog: is(`'served' or 'all'`, (value) => value === 'served' || value === 'all'),
+};
 
 /**
  * Keeps Prometheus metrics of an app's workers, those made later included, and gives the registry that has them. Apps
@@ -46,23 +50,11 @@ function tasksOf(worker: Worker): string[] {
   }
 }
 
-function check(app: unknown, options: MetricsOptions<unknown>): void {
-  const refuse = (reason: string): never => {
-    throw new OptionError(`registerMetrics(): ${reason}`);
-  };
-  if (!App.isApp(app)) refuse('the first argument must be an App.');
-  if (typeof options !== 'object' || options === null || isRegistry(options)) {
-    refuse('the options must be an object such as { registry }.');
-  }
-  for (const name of Object.keys(options).filter((name) => !OPTION_NAMES.includes(name))) {
-    refuse(
-      `unknown option "${name}". ${suggest(name, OPTION_NAMES) ?? `The options are: ${OPTION_NAMES.join(', ')}.`}`,
-    );
-  }
-  if (options.registry !== undefined && !isRegistry(options.registry)) {
-    refuse('registry must be a Registry of prom-client.');
-  }
-  if (![undefined, 'served', 'all'].includes(options.backlog)) refuse(`backlog must be 'served' or 'all'.`);
+function check(app: unknown, options: unknown): void {
+  const where = 'registerMetrics()';
+  if (!App.isApp(app)) throw new OptionError(`${where}: the first argument must be an App.`);
+  if (isRegistry(options)) throw new OptionError(`${where}: the options must be an object such as { registry }.`);
+  checkOptions(where, options, CHECKS);
 }
 
 /** The user's registry may come from another copy of prom-client, so `instanceof` would not do. */

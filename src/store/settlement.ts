@@ -285,6 +285,6 @@ function errorGroup({ name, message }: { name: string; message: string }): strin
   // A name with a random part, such as a worker's, is blanked whole.
   const nameless = text.replace(/[\w-]+/g, (word) => (/(^|[-_])[0-9a-f]{8,}([-_]|$)/.test(word) ? '…' : word));
   const blanked = nameless.replace(/\S+@\S+|\b[0-9a-f-]{16,}\b|\d{4,}|(?<![\d.])\d\d?(?![\d.])/g, '…');
-  const cut = blanked.slice(0, MAX_GROUP_LENGTH).replace(/ \S{0,40}$/, ' …');
+  const cut = `${blanked.slice(0, MAX_GROUP_LENGTH - 1).replace(/(?<= )\S{1,40}$/, '')}…`;
   return (blanked.length > MAX_GROUP_LENGTH ? cut : blanked).replace(/\p{Cs}/gu, '\ufffd');
 }

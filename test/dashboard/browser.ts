@@ -32,7 +32,10 @@ export function useBrowser() {
     const faults = [];
     page.on('pageerror', (error) => faults.push(error.message));
     page.on('console', (line) => /Content Security Policy|Trusted/.test(line.text()) && faults.push(line.text()));
-    page.on('request', (request) => request.url().startsWith(new URL(url).origin) || faults.push(request.url()));
+    page.on(
+      'request',
+      (request) => new URL(request.url()).origin === new URL(url).origin || faults.push(request.url()),
+    );
     onTestFinished(async () => {
       await page.close();
       expect(faults).toEqual([]);
@@ -40,4 +43,38 @@ export function useBrowser() {
     await page.goto(url);
     return page;
   };
+}
+
+/** The section of the page that has this name. */
+export const region = (scope, name) => scope.getByRole('region', { name, exact: true });
+
+export const button = (scope, name) => scope.getByRole('button', { name, exact: true });
+
+/** Waits until the text of an element matches. */
+export const shows = (locator, text) => expect.poll(() => locator.textContent(), { interval: 50 }).toMatch(text);
+
+/** Waits for a notice of how an action went. */
+export const tells = (page, text) => shows(page.getByRole('status'), text);
+
+/** Answers the question that the page is asking. */
+export const answer = (page, verb) => button(page.getByRole('dialog'), verb).click();
+
+export async function lookUp(page, id) {
+  await page.getByLabel('Look up a request id').fill(id);
+  await page.keyboard.press('Enter');
+  return region(page, 'Request');
+}
+
+/** Opens the first group of dead letters, and gives the row of its newest letter. */
+export async function openFirstGroup(page, card = 'Dead letters') {
+  const group = region(page, card).getByRole('listitem').first();
+  await group.getByRole('button', { expanded: false }).click();
+  return group.getByRole('listitem').first();
+}
+
+/** Opens that letter too. */
+export async function openFirstLetter(page, card = undefined) {
+  const letter = await openFirstGroup(page, card);
+  await letter.getByRole('button', { expanded: false }).click();
+  return letter;
 }

@@ -1,10 +1,13 @@
 import { expect, test } from 'vitest';
+import { shiftClock } from '../engine/support.js';
 import { makeApp, range, sendAll, serve, startWorker, testPrefix, useRedis } from '../support/harness.js';
+import { ownProxy } from '../support/servers.js';
 import { http, post, startDashboard, withDeadLetters, withSupersededLetter } from './support.js';
 
 const redis = useRedis();
 
 const read = async (url, path) => (await http(url, `api/${path}`)).body;
+const find = async (url, id) => (await read(url, `request?id=${id}`)).requests;
 
 test('the overview has the counts of each task, each worker once, and the schedules', async () => {
   const app = makeApp(redis);
@@ -24,7 +27,7 @@ test('the overview has the counts of each task, each worker once, and the schedu
         { name: 'second', waiting: 0 },
       ],
       workers: [{ pid: process.pid, tasks: ['first', 'second'] }],
-      schedules: [{ name: 'yearly', task: 'first', action: 'flush', nextRunMs: expect.any(Number) }],
+      schedules: { items: [{ name: 'yearly', task: 'first', action: 'flush' }], hasMore: false },
     });
 });
 
@@ -39,6 +42,7 @@ test('history gives outcomes per second, batch sizes and triggers', async () => 
 
   expect((await history()).triggers).toEqual({ count: 2, interval: 0, bytes: 0, quiet: 0, manual: 1 });
   // A point is charted once its ten seconds are over.
+  await shiftClock(redis, 10_000);
   await expect
     .poll(async () => (await history()).succeeded.reduce((sum, rate) => sum + rate * 10, 0), { interval: 250 })
     .toBeCloseTo(25);
@@ -88,7 +92,7 @@ test('a look-up finds a dead letter whose result is gone', async () => {
   await task.result(id).forget();
   const url = await startDashboard(redis);
 
-  expect(await read(url, `request?id=${id}`)).toMatchObject([{ task: 'task', state: 'FAILURE', letter: { id } }]);
+  expect(await find(url, id)).toMatchObject([{ task: 'task', state: 'FAILURE', letter: { id } }]);
 });
 
 test('a look-up tells a waiting id from a delayed one and an unknown one', async () => {
@@ -99,9 +103,9 @@ test('a look-up tells a waiting id from a delayed one and an unknown one', async
   const url = await startDashboard(redis);
 
   const pending = { task: 'task', state: 'PENDING', fields: [] };
-  expect(await read(url, 'request?id=waiting')).toEqual([{ ...pending, stage: 'waiting' }]);
-  expect(await read(url, 'request?id=delayed')).toEqual([{ ...pending, stage: 'delayed', dueAtMs: eta.getTime() }]);
-  expect(await read(url, 'request?id=other')).toEqual([]);
+  expect(await find(url, 'waiting')).toEqual([{ ...pending, stage: 'waiting' }]);
+  expect(await find(url, 'delayed')).toEqual([{ ...pending, stage: 'delayed', dueAt: eta.toISOString() }]);
+  expect(await find(url, 'other')).toEqual([]);
 });
 
 test('a superseded letter never makes a look-up say FAILURE, even once the newer result is gone', async () => {
@@ -109,11 +113,11 @@ test('a superseded letter never makes a look-up say FAILURE, even once the newer
   const url = await startDashboard(redis);
   const supersededLetter = expect.objectContaining({ id: 'invoice', superseded: true });
 
-  expect(await read(url, 'request?id=invoice')).toEqual([
+  expect(await find(url, 'invoice')).toEqual([
     { task: 'task', state: 'SUCCESS', fields: [{ label: 'Result', text: "'done'" }], supersededLetter },
   ]);
   await task.result('invoice').forget();
-  expect(await read(url, 'request?id=invoice')).toEqual([
+  expect(await find(url, 'invoice')).toEqual([
     { task: 'task', state: 'PENDING', stage: 'unknown', fields: [], supersededLetter },
   ]);
 });
@@ -128,5 +132,42 @@ test('a task in a newer format is named, and hides no other', async () => {
     tasks: [{ name: 'usual', waiting: 1 }],
     unreadable: [{ name: 'newer', reason: expect.stringContaining('Upgrade Sheaf') }],
   });
-  expect(await read(url, 'request?id=unknown')).toEqual([]);
+  expect(await find(url, 'unknown')).toEqual([]);
+});
+
+test('errors that differ only in a worker, an address or a long id are one group, whose name ends in a whole word', async () => {
+  const workers = ['web-1-412-9f3a2b1c', 'api-east-88231-00112233', 'localhost-7-deadbeef'];
+  const errorFor = (worker) =>
+    new Error(`worker ${worker} lost ${worker}@example.com ${'and something more '.repeat(20)}`);
+  await withDeadLetters(redis, workers, errorFor);
+
+  expect(await read(await startDashboard(redis), 'groups?task=task')).toEqual([
+    { count: 3, group: expect.stringMatching(/^Error: worker … lost … (and |something |more )+…$/) },
+  ]);
+});
+
+test("a campaign's dead letters are replayed and removed apart from the task's others", async () => {
+  const task = await withDeadLetters(redis, ['a'], (value) => new Error(value));
+  await task.campaign('spring').add(['a', 'b', 'b'], (value) => ({ args: [value] }));
+  await expect.poll(async () => (await task.stats()).dead).toBe(4);
+  const url = await startDashboard(redis);
+  task.mend();
+
+  expect((await post(url, 'api/remove?task=task&campaign=spring&group=Error:+a')).body).toEqual({ removed: 1 });
+  expect((await post(url, 'api/replay?task=task&campaign=spring')).body).toEqual({ retried: 2, skipped: 0 });
+  expect(await read(url, 'groups?task=task')).toEqual([{ group: 'Error: a', count: 1 }]);
+});
+
+test('a download that Redis does not finish breaks off, and never looks whole', async () => {
+  const task = makeApp(redis).taskNamed('task');
+  await task.campaign('spring').add(range(2_000), (n) => ({ args: [], id: `row-${n}` }));
+  await task.campaign('spring').cancel();
+  const proxy = await ownProxy(redis.server);
+  const url = await startDashboard(proxy, {}, { sendTimeout: 0.5 });
+  const path = 'api/outcomes?task=task&campaign=spring';
+  expect((await http(url, path)).body.trimEnd().split('\n')).toHaveLength(2_001);
+
+  let pages = 0;
+  proxy.dropReply(({ name }) => name === 'campaign-outcomes' && ++pages === 2, 'refuse');
+  await expect(http(url, path)).rejects.toThrow('aborted');
 });

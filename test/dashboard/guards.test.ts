@@ -8,18 +8,24 @@ import { http, post, startDashboard, withDeadLetters } from './support.js';
 
 const redis = useRedis();
 
-const ACTIONS = ['flush', 'pause', 'resume', 'replay', 'remove'].map((name) => `api/${name}?task=task&all=true`);
-const READS = ['overview', 'history', 'groups', 'letters', 'letter', 'request'].map(
-  (name) => `api/${name}?task=task&id=first`,
-);
+const pathsOf = (names, query) => names.split(' ').map((name) => `api/${name}?task=task&${query}`);
+const ACTIONS = [
+  ...pathsOf('flush pause resume replay remove', 'all=true'),
+  ...pathsOf('flush-key purge-key', 'key=key'),
+  ...pathsOf('pause-campaign resume-campaign cancel-campaign replay remove', 'campaign=spring'),
+];
+const READS = [
+  ...pathsOf('overview history backlog campaigns groups letters letter request', 'id=first'),
+  ...pathsOf('campaign outcomes groups letters', 'campaign=spring'),
+];
 const statusesOf = async (paths, call) => (await Promise.all(paths.map(call))).map((reply) => reply.status);
 
 /** A task with a dead letter and no worker, so that only the dashboard could change Redis. */
 async function stillTask() {
-  const task = await withDeadLetters(redis, ['a']);
+  const task = await withDeadLetters(redis, ['a'], undefined, { groupBy: () => 'key' });
   await (await task.applyAsync(['b'], { id: 'first' })).get().catch(() => {});
   await task.worker.stop();
-  await task.delay('c');
+  await task.campaign('spring').add(['c'], (value) => ({ args: [value] }));
   return task;
 }
 
@@ -50,6 +56,7 @@ describe('serving', () => {
     [{ readonly: true }, /Did you mean "readOnly"/],
     [{ readOnly: 'yes' }, /readOnly must be true or false/],
     [{ token: '' }, /token must be/],
+    [{ token: 'my secret' }, /^(?!.*my secret).*token must be/],
     [{ host: '' }, /host must be/],
     [{ port: 70_000 }, /port must be/],
     [{ allowedHosts: ['https://ops.example.com'] }, /no scheme or port/],
@@ -153,10 +160,17 @@ describe('what may change', () => {
     const cases = [
       [post, 'api/pause?task=tsak', 404, /No task is named "tsak"/],
       [post, 'api/pause', 400, /"task" is missing/],
-      [post, 'api/remove?task=task', 400, /one of id, group and all/],
+      [post, 'api/remove?task=task', 400, /Choose the dead letters/],
       [post, 'api/remove?task=task&group=', 400, /"group" is missing/],
-      [post, 'api/remove?task=task&all=false', 400, /one of id, group and all/],
-      [post, 'api/remove?task=task&id=x&all=true', 400, /one of id, group and all/],
+      [post, 'api/remove?task=task&all=false', 400, /Choose the dead letters/],
+      [post, 'api/remove?task=task&id=x&all=true', 400, /Choose the dead letters/],
+      [post, 'api/remove?task=task&campaign=', 400, /"campaign" is missing/],
+      [post, 'api/remove?task=task&campaign=spring&all=true', 400, /Choose the dead letters/],
+      [post, 'api/purge-key?task=task', 400, /"key" is missing/],
+      [post, 'api/cancel-campaign?task=task', 400, /"campaign" is missing/],
+      [post, 'api/pause-campaign?task=task&campaign=sprung', 404, /"sprung" does not exist/],
+      [http, 'api/outcomes?task=task&campaign=sprung', 404, /"sprung" does not exist/],
+      [http, 'api/campaigns?task=task&cursor=x', 400, /cursor/],
       [http, 'api/letters?task=task&cursor=%ff', 400, /cursor/],
       [http, 'api/history?task=task&minutes=1e9', 400, /minutes/],
       [http, 'api/request?id=a%00b', 400, /id must be/],
@@ -166,7 +180,10 @@ describe('what may change', () => {
     const url = await startDashboard(redis);
     const before = await writesSoFar();
     for (const [call, path, status, message] of cases) {
-      expect(await call(url, path), path).toMatchObject({ status, body: { error: expect.stringMatching(message) } });
+      expect(await call(url, path), path).toMatchObject({
+        status,
+        body: { error: expect.stringMatching(message), mayBeDone: false },
+      });
     }
     expect(await writesSoFar()).toBe(before);
   });
@@ -176,7 +193,7 @@ describe('mounting', () => {
   async function expectMounted(url) {
     expect(await http(url, 'ops/queues?x=1')).toMatchObject({ status: 302, headers: { location: './queues/' } });
     const links = [...(await http(url, 'ops/queues/')).body.matchAll(/(?:src|href)="(.*?)"/g)].map((match) => match[1]);
-    expect(links).toContain('uplot.js');
+    expect(links).toContain('main.js');
     const paths = [...links, 'api/overview'];
     expect(await statusesOf(paths, (path) => http(url, `ops/queues/${path}`))).toEqual(paths.map(() => 200));
   }

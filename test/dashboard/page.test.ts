@@ -1,40 +1,42 @@
+import { hostname } from 'node:os';
 import { expect, onTestFinished, test } from 'vitest';
 import { startRedis } from '../../scripts/redis-server.js';
-import { gate, makeApp, range, recorder, sendAll, serve, useRedis } from '../support/harness.js';
-import { useBrowser } from './browser.js';
-import { startDashboard, withDeadLetters, withSupersededLetter } from './support.js';
+import { gate, makeApp, range, recorder, sendAll, serve, startWorker, useRedis } from '../support/harness.js';
+import {
+  answer,
+  button,
+  lookUp,
+  openFirstGroup,
+  openFirstLetter,
+  region,
+  shows,
+  tells,
+  useBrowser,
+} from './browser.js';
+import { startDashboard, withDeadLetters } from './support.js';
 
 const redis = useRedis();
 const open = useBrowser();
 
 const HTML = '<img src=x onerror="document.title=1"><b>bold</b>';
 
-const region = (page, name) => page.getByRole('region', { name, exact: true });
-const button = (scope, name) => scope.getByRole('button', { name, exact: true });
-const shows = (locator, text) => expect.poll(() => locator.textContent(), { interval: 50 }).toMatch(text);
+const untilReady = (locator) => locator.click({ trial: true });
 const stat = (task, name) => expect.poll(async () => (await task.stats())[name]);
-
-/** Opens the first group of dead letters, and gives the row of its newest letter. */
-async function openFirstGroup(page) {
-  const group = region(page, 'Dead letters').getByRole('listitem').first();
-  await group.getByRole('button', { expanded: false }).click();
-  return group.getByRole('listitem').first();
-}
 
 test('a buffer is seen to fill and to flush', async () => {
   const { handler, sizes } = recorder();
   const task = await serve(redis, { flushEvery: 5, flushInterval: 600 }, handler);
   const page = await open(await startDashboard(redis));
-  const buffer = page.getByRole('group', { name: 'Buffer' });
+  const buffer = region(page, 'Buffer');
   await shows(buffer, '0 of 5');
 
   await sendAll(task, range(3));
   await shows(buffer, /3 of 5Flush in (10m|9m)/);
-  expect(await buffer.getByRole('meter').getAttribute('aria-valuenow')).toBe('60');
+  expect(await buffer.getByRole('meter').getAttribute('value')).toBe('0.6');
 
   await sendAll(task, range(2));
   await shows(buffer, '0 of 5');
-  await shows(page.getByRole('group', { name: 'Flushed by' }), 'count 100%');
+  await shows(region(page, 'Flushed by'), 'count 100%');
   await shows(page.getByRole('figure', { name: 'Batch fill' }), '100%');
   expect(sizes()).toEqual([5]);
   expect(await page.locator('figure canvas').count()).toBe(3);
@@ -43,17 +45,16 @@ test('a buffer is seen to fill and to flush', async () => {
 test('a dead letter whose arguments hold HTML is shown as text, and replayed', async () => {
   const task = await withDeadLetters(redis, [HTML], () => new Error(HTML));
   const page = await open(await startDashboard(redis));
-  const letter = await openFirstGroup(page);
-  await letter.getByRole('button', { expanded: false }).click();
+  const letter = await openFirstLetter(page);
 
-  await shows(letter.getByRole('group', { name: 'Arguments' }), HTML);
-  await shows(letter.getByRole('group', { name: 'Error' }), `Error: ${HTML}\n    at `);
+  await shows(region(letter, 'Arguments'), HTML);
+  await shows(region(letter, 'Error'), `Error: ${HTML}\n    at `);
   expect(await page.locator('main img, main b').count()).toBe(0);
   expect(await page.title()).toBe('Sheaf');
 
   task.mend();
   await button(letter, 'Replay').click();
-  await shows(page.getByRole('status'), 'Replayed 1 dead letter.');
+  await tells(page, 'Replayed 1 dead letter.');
   await expect.poll(() => task.succeeded).toEqual([HTML]);
   await shows(region(page, 'Dead letters'), 'None.');
 });
@@ -70,7 +71,7 @@ test('a request that may have run is replayed only after a warning', async () =>
 
   await button(region(page, 'Dead letters'), 'Replay').click();
   await button(dialog, 'Replay').click();
-  await shows(page.getByRole('status'), 'Replayed 0 dead letters. Skipped 1 that may have run or was superseded.');
+  await tells(page, 'Nothing was replayed. Skipped 1: a letter is skipped if it may have run');
 
   const letter = await openFirstGroup(page);
   await shows(letter, 'May have run');
@@ -81,37 +82,38 @@ test('a request that may have run is replayed only after a warning', async () =>
   await expect.poll(values).toEqual(['slow', 'slow']);
 });
 
-test('removal asks first, and older letters come a page at a time', async () => {
+test('removal asks first, and older letters come a page at a time with the focus kept', async () => {
   const task = await withDeadLetters(redis, range(12));
   const page = await open(await startDashboard(redis));
   const letters = region(page, 'Dead letters');
   const letter = await openFirstGroup(page);
-  await button(letters, 'Show older').click();
+  await button(letters, 'Show older').press('Enter');
   await shows(letters, 'Showing 12 of 12');
+  await shows(page.locator(':focus'), /^Showing 12 of 12/);
 
   await button(letters, 'Remove').first().click();
   await shows(page.getByRole('dialog'), 'Remove 12 dead letters?');
   await page.keyboard.press('Escape');
   await button(letter, 'Remove').click();
-  await button(page.getByRole('dialog'), 'Remove').click();
-  await shows(letters, 'Showing 11 of 11');
+  await answer(page, 'Remove');
+  await shows(letter, 'Removed');
   expect((await task.stats()).dead).toBe(11);
 });
 
 test('a refresh keeps focus, selected text and open details', async () => {
   const task = await withDeadLetters(redis, ['first'], (value) => new Error(value));
   const page = await open(await startDashboard(redis));
-  await (await openFirstGroup(page)).getByRole('button', { expanded: false }).click();
-  const args = page.getByRole('group', { name: 'Arguments' });
-  await args.focus();
-  await args.selectText();
+  const letter = await openFirstLetter(page);
+  const toggle = letter.getByRole('button', { expanded: true });
+  await toggle.focus();
+  await region(page, 'Arguments').locator('pre').selectText();
 
   await sendAll(task, ['first', 'other', 'other', 'other']);
   await task.app.sendTask('another task');
   await shows(region(page, 'Dead letters'), /Now 2: reload.*3Error other/);
   await shows(region(page, 'Tasks'), 'another task');
 
-  expect(await args.evaluate((element) => element === document.activeElement)).toBe(true);
+  expect(await toggle.evaluate((element) => element === document.activeElement)).toBe(true);
   expect(await page.evaluate(() => String(getSelection()))).toBe("[ 'first' ]");
 });
 
@@ -133,41 +135,102 @@ test('one of 200 tasks is found and chosen by keyboard, then paused, resumed and
   await button(panel, 'Pause').press('Enter');
   await shows(panel, /^taskPaused/);
   await stat(task, 'paused').toBe(true);
+  await untilReady(button(panel, 'Resume'));
   await page.keyboard.press('Enter');
-  await stat(task, 'paused').toBe(false);
+  await tells(page, 'Resumed task.');
+  await untilReady(button(panel, 'Flush now'));
   await button(panel, 'Flush now').press('Enter');
   await expect.poll(() => batches).toMatchObject([{ values: ['waiting'], trigger: 'manual' }]);
 });
 
-test('a request is looked up by its id', async () => {
-  const task = await serve(redis, { flushEvery: 1 }, ([request]) => request.resolve({ total: 12n }));
-  await (await task.applyAsync([], { id: 'order/7' })).get();
+test('a look-up says whether a request is waiting, delayed, running on which worker, ended or unknown', async () => {
+  const busy = gate();
+  const task = await serve(redis, { flushEvery: 2, flushInterval: 600 }, async ([request]) => {
+    await busy.opened;
+    request.resolve({ total: 12n });
+  });
+  await task.applyAsync([], { id: 'order/7' });
+  await task.applyAsync([], { id: 'later', eta: '2099-06-15T12:00:00Z' });
   const page = await open(await startDashboard(redis));
-  const box = page.getByLabel('Look up a request id');
 
-  await box.fill('order/7');
-  await box.press('Enter');
+  await shows(await lookUp(page, 'later'), /PENDING in task, delayed until .*Jun/);
+  await shows(await lookUp(page, 'order/8'), 'No task knows this id');
+  await shows(await lookUp(page, 'order/7'), 'PENDING in task, waiting');
+  await task.flush();
+  await stat(task, 'running').toBe(1);
+  await shows(await lookUp(page, 'order/7'), `running on ${hostname()}, pid ${process.pid}`);
+  busy.open();
+  await task.result('order/7').get();
+  await button(page, 'Look again').click();
   await shows(region(page, 'Request'), 'SUCCESS in taskResult{ total: 12n }');
-  await box.fill('order/8');
-  await box.press('Enter');
-  await shows(region(page, 'Request'), 'PENDING');
 });
 
-test('a look-up says when a delayed request is due', async () => {
-  await makeApp(redis).taskNamed('task').applyAsync([], { id: 'delayed', eta: '2099-06-15T12:00:00Z' });
+test('what waits is shown by priority and by key, and one key is flushed and another purged', async () => {
+  const { handler, values } = recorder();
+  const task = await serve(redis, { flushEvery: 100, flushInterval: 600, groupBy: ({ args }) => args[0] }, handler);
+  await sendAll(task, ['oldest'], { priority: 'low' });
+  await expect.poll(() => task.status()).toMatchObject({ keys: 1 });
+  await sendAll(task, [HTML, HTML, HTML]);
+  await sendAll(task, ['urgent', 'urgent'], { priority: 'high' });
   const page = await open(await startDashboard(redis));
-  await page.getByLabel('Look up a request id').fill('delayed');
-  await page.keyboard.press('Enter');
-  await shows(region(page, 'Request'), /PENDING in task, delayed until .*Jun/);
+  const card = region(page, 'Waiting');
+  const rowOf = (key) => card.getByRole('listitem').filter({ hasText: key }).last();
+  await shows(card, /high 2normal 3low 1<img.*3 waiting.*urgenthigh2 waiting.*oldestlow1 waiting/);
+  await button(card, 'Oldest keys').click();
+  await shows(card, /low 1oldestlow1 waiting/);
+
+  await button(rowOf('urgent'), 'Flush').click();
+  await answer(page, 'Flush');
+  await expect.poll(values).toEqual(['urgent', 'urgent']);
+  await button(rowOf('bold'), 'Purge').click();
+  await shows(page.getByRole('dialog'), HTML);
+  await answer(page, 'Purge');
+  await tells(page, 'Purged 3 waiting requests');
+  expect((await task.backlog()).largestKeys).toMatchObject([{ key: 'oldest', waiting: 1 }]);
 });
 
-test('a look-up notes a superseded letter, and offers no replay of it', async () => {
-  await withSupersededLetter(redis, 'invoice');
+test('it shows how much of each limit is used, who rests, and the ticks that a saved schedule skips', async () => {
+  const app = makeApp(redis);
+  const rateLimit = [app.limit('provider', { requests: '10/h' }), { requests: '2/h' }];
+  const mail = app.batches('mail', { flushEvery: 1, rateLimit }, () => {});
+  const hooks = app.batches('hooks', { flushEvery: 1, groupBy: () => 'slow.example' }, (_, batch) =>
+    batch.throttle(600, { key: true }),
+  );
+  await startWorker(app);
+  await Promise.all([sendAll(mail, range(3)), hooks.delay()]);
+  await app.saveSchedule('ping', { task: hooks, every: 1, overlap: 'skip' });
   const page = await open(await startDashboard(redis));
-  await page.getByLabel('Look up a request id').fill('invoice');
-  await page.keyboard.press('Enter');
-  await shows(region(page, 'Request'), /SUCCESS in task.*This dead letter is superseded/);
-  expect(await button(region(page, 'Request'), 'Replay').count()).toBe(0);
+
+  await shows(region(page, 'Limits'), /providershared2 of 10 requests\/h.*slow.example is throttled until \d\d:/);
+  await shows(region(page, 'Limits'), /mailtask2 of 2 requests\/hRate-limited until \d\d:/);
+  await shows(region(page, 'Schedules'), /ping.*Every 1s · savedSkipped \d+ tick/);
+});
+
+test('a link scrolls to its row, long names are shown whole, and the filter ignores accents', async () => {
+  const app = makeApp(redis);
+  const long = `z${'long.'.repeat(30)}`;
+  const names = [...range(40).map((index) => `task ${index}`), `${long}1`, `${long}2`, 'İstanbul', 'cafe\u0301'];
+  await Promise.all(names.map((name) => app.sendTask(name)));
+  const page = await open(`${await startDashboard(redis)}#task=${long}2`);
+  const isWhollySeen = (link) => {
+    const { left, right, top, bottom } = link.getBoundingClientRect();
+    const isOnTop = (y) => document.elementFromPoint((left + right) / 2, y) === link;
+    return (
+      isOnTop(top + 1) &&
+      isOnTop(bottom - 1) &&
+      link.scrollHeight <= link.clientHeight &&
+      link.scrollWidth <= link.clientWidth
+    );
+  };
+  expect(await page.getByRole('link', { name: `${long}2` }).evaluate(isWhollySeen)).toBe(true);
+
+  for (const [typed, found] of [
+    ['istanbul', 'İstanbul'],
+    ['CAFÉ', 'cafe\u0301'],
+  ]) {
+    await page.getByLabel('Filter tasks').fill(typed);
+    await expect.poll(() => page.locator('tbody a').allTextContents()).toEqual([found]);
+  }
 });
 
 test('it says when Redis is away or hangs, and recovers by itself', async () => {
@@ -190,26 +253,58 @@ test('it says when Redis is away or hangs, and recovers by itself', async () => 
   await expect.poll(() => page.getByRole('alert').count()).toBe(0);
 });
 
-test('it asks for the token, and offers no action when read-only', async () => {
-  await withDeadLetters(redis, ['a']);
+test('it asks for the token, keeps the focus in the page, and offers no action when read-only', async () => {
+  const task = await withDeadLetters(redis, []);
+  await task.campaign('spring').add(['a'], (value) => ({ args: [value] }));
+  const keyed = task.app.batches('with keys', { flushEvery: 9, flushInterval: 600, groupBy: () => 'key' }, () => {});
+  await keyed.delay();
   const page = await open(await startDashboard(redis, { token: 'secret', readOnly: true }));
   await page.getByLabel('Token').fill('wrong');
   await button(page, 'Sign in').click();
   await shows(page.getByRole('alert'), 'not accepted');
   await page.getByLabel('Token').fill('secret');
-  await button(page, 'Sign in').click();
+  await page.keyboard.press('Enter');
+  await shows(page.locator('main:focus'), 'Tasks');
 
+  const actions = page.getByRole('button', { name: /Replay|Remove|Flush|Purge|Pause|Cancel/ });
   await shows(await openFirstGroup(page), "'a'");
-  expect(await page.getByRole('button', { name: /Replay|Remove|Flush|Pause/ }).count()).toBe(0);
+  expect(await actions.count()).toBe(0);
+  await page.getByRole('link', { name: 'with keys' }).click();
+  await shows(region(page, 'Waiting'), 'key1 waiting');
+  expect(await actions.count()).toBe(0);
+  await page.getByRole('link', { name: 'spring' }).click();
+  await shows(region(page, 'Failures'), 'boom');
+  expect(await actions.count()).toBe(0);
 });
 
-test('on a phone, long text stays within the screen', async () => {
-  const long = 'x'.repeat(5_000);
-  await withDeadLetters(redis, [long], () => new Error(long));
-  const page = await open(await startDashboard(redis), { viewport: { width: 360, height: 740 }, colorScheme: 'dark' });
-  await (await openFirstGroup(page)).getByRole('button', { expanded: false }).click();
-  await page.getByRole('group', { name: 'Arguments' }).waitFor();
-
+test('at 320 px, every view stays within the screen, whatever its text', async () => {
+  const long = 'x'.repeat(100);
+  const app = makeApp(redis);
+  const options = {
+    flushEvery: 2,
+    flushInterval: 600,
+    groupBy: ({ args }) => args[0],
+    rateLimit: app.limit(long, { requests: '9/h' }),
+  };
+  const task = app.batches(long, options, () => Promise.reject(new Error(long.repeat(50))));
+  await startWorker(app);
+  await task.campaign(long).add([long, long, long.repeat(10)], (value, index) => ({ args: [value], id: long + index }));
+  await app.saveSchedule(long, { task, every: 86_400 });
+  const page = await open(await startDashboard(redis), { viewport: { width: 320, height: 640 }, colorScheme: 'dark' });
   const edges = (elements) => elements.map((element) => element.getBoundingClientRect().right);
-  expect(Math.max(...(await page.locator('body *').evaluateAll(edges)))).toBeLessThanOrEqual(360);
+  const expectToFit = async (locator) => {
+    await locator.waitFor();
+    // A card hides what overflows it, and ends 10 px before the screen does.
+    expect(Math.max(...(await page.locator('.card *').evaluateAll(edges)))).toBeLessThanOrEqual(310);
+    expect(await page.evaluate(() => document.documentElement.scrollWidth)).toBe(320);
+  };
+
+  await openFirstLetter(page);
+  await button(page, 'Purge').waitFor();
+  await expectToFit(region(page, 'Arguments'));
+  await page.getByRole('link', { name: 'Campaigns', exact: true }).click();
+  await expectToFit(region(page, `Campaigns of ${long}`).getByRole('link'));
+  await region(page, `Campaigns of ${long}`).getByRole('link').click();
+  await expectToFit(button(page, 'Replay all'));
+  await expectToFit(region(await lookUp(page, `${long}/${long}0`), 'Arguments'));
 });

@@ -6,8 +6,8 @@ import { expect, onTestFinished } from 'vitest';
 import { makeApp, sendAll, serve, startWorker } from '../support/harness.js';
 
 /** Serves a dashboard until the test ends. Its app has no task of its own, as with `sheaf -b URL dashboard`. */
-export async function startDashboard(redis, options = {}) {
-  const dashboard = await serveDashboard(makeApp(redis), { port: 0, ...options });
+export async function startDashboard(redis, options = {}, appOptions = {}) {
+  const dashboard = await serveDashboard(makeApp(redis, appOptions), { port: 0, ...options });
   onTestFinished(() => dashboard.close());
   return dashboard.url;
 }
@@ -28,10 +28,10 @@ export function post(url, path, headers = {}) {
 }
 
 /** A served task named "task" with a dead letter for each value. It succeeds once `task.mend()` is called. */
-export async function withDeadLetters(redis, values, errorFor = () => new Error('boom')) {
+export async function withDeadLetters(redis, values, errorFor = () => new Error('boom'), options = {}) {
   let isMended = false;
   const succeeded = [];
-  const task = await serve(redis, { flushEvery: 100, flushInterval: 0 }, (requests) => {
+  const task = await serve(redis, { flushEvery: 100, flushInterval: 0, ...options }, (requests) => {
     for (const request of requests) {
       if (isMended) succeeded.push(request.args[0]);
       else request.reject(errorFor(request.args[0]));

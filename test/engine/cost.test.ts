@@ -1,8 +1,10 @@
 import { once } from 'node:events';
 import { connect } from 'node:net';
 import { createInterface } from 'node:readline';
+import { registerMetrics } from 'sheaf/metrics';
 import { describe, expect, test } from 'vitest';
-import { gate, makeApp, range, sendAll, startWorker, useRedis } from '../support/harness.js';
+import { http, startDashboard } from '../dashboard/support.js';
+import { gate, makeApp, range, sendAll, startWorker, testPrefix, useRedis } from '../support/harness.js';
 import { EMPTY } from '../worker-faults/stage.js';
 import { BUFFERS, decline, HELD, startTask } from './support.js';
 
@@ -41,6 +43,9 @@ async function commandsOf(action) {
   for (const attempt of range(3)) counts.push((await workOf(() => action(attempt))).commands);
   return Math.min(...counts);
 }
+
+/** All that Redis has sent to any client. One command can read a whole set, and only this shows that. */
+const bytesSent = async () => Number(/total_net_output_bytes:(\d+)/.exec(await redis.client.info('stats'))[1]);
 
 /** What a search by halves may add at ten times the size. */
 const SLACK_COMMANDS = 10;
@@ -162,4 +167,58 @@ test.each(BUFFERS)('revoke() and peek() do no more while many batches run, %s', 
   for (const [name, commands] of Object.entries(loaded)) {
     expect(commands, name).toBeLessThanOrEqual(idle[name] + SLACK_COMMANDS);
   }
+});
+
+test('no view of the dashboard, and no scrape, does more with ten times the campaigns, keys and saved schedules', async () => {
+  const stages = [];
+  for (const size of [60, 600]) {
+    const prefix = `${testPrefix()}-${size}`;
+    const app = makeApp(redis, { prefix });
+    const rateLimit = app.limit('shared', { requests: '100000/h' });
+    const task = app.batches('task', { ...HELD, flushEvery: 3, groupBy: ({ args }) => args[0], rateLimit }, decline);
+    const worker = await startWorker(app, QUIET);
+    const addOne = async (n) => {
+      const campaign = task.campaign(`c${n}`, { priority: ['high', 'normal', 'low'][n % 3] });
+      await campaign.add(range(5), () => ({ args: [`key ${n}`] }));
+      await app.saveSchedule(`s${n}`, { task, cron: '0 0 1 1 *' });
+    };
+    await Promise.all(range(size).map(addOne));
+    await expect.poll(() => task.status()).toMatchObject({ keys: size, waiting: 2 * size, dead: 3 * size });
+    await worker.stop();
+    const url = await startDashboard(redis, {}, { prefix });
+    stages.push({ url, registry: registerMetrics(makeApp(redis, { prefix }), { backlog: 'all' }) });
+  }
+
+  const view =
+    (path) =>
+    async ({ url }) =>
+      expect((await http(url, `api/${path}&task=task`)).status).toBe(200);
+  const paths = [
+    'overview?',
+    'history?',
+    'backlog?',
+    'campaigns?',
+    'campaigns?active=true',
+    'groups?',
+    'letters?',
+    'request?id=c7/none',
+  ];
+  const ofOne = ['campaign', 'groups', 'letters', 'outcomes'].map((name) => `${name}?campaign=c7`);
+  const reads = [
+    ...[...paths, ...ofOne].map((path) => [path, view(path)]),
+    ['scrape', ({ registry }) => registry.metrics()],
+  ];
+  const grown = [];
+  for (const [name, read] of reads) {
+    const costs = [];
+    for (const stage of stages) {
+      await read(stage);
+      const sentBefore = await bytesSent();
+      const { commands } = await workOf(() => read(stage));
+      costs.push({ commands, sent: (await bytesSent()) - sentBefore });
+    }
+    const [small, large] = costs;
+    if (large.commands > small.commands + SLACK_COMMANDS || large.sent > 1.5 * small.sent) grown.push([name, costs]);
+  }
+  expect(grown).toEqual([]);
 });

@@ -75,7 +75,7 @@ export function projectOf(type) {
         await app.worker({ lease: 1 }).start();
         const sizes = await (await task.delayMany([1, 2], (n) => ({ args: [n] }))).get({ timeout: 40 });
         const dashboard = await serveDashboard(app, { port: 0 });
-        const pages = await Promise.all(['', 'uplot.js'].map(async (path) => (await fetch(dashboard.url + path)).status));
+        const pages = await Promise.all(['', 'main.js'].map(async (path) => (await fetch(dashboard.url + path)).status));
         console.log(JSON.stringify({ sizes, pages }));
         await dashboard.close();
         await app.close();

@@ -183,7 +183,7 @@ function wait(flags: WaitFlags, taskName: string, name: string): Promise<void> {
 /** Prints the outcome of each request that has ended. */
 function exportAll(flags: ExportFlags, taskName: string, name: string): Promise<void> {
   return withCampaign(flags, taskName, name, async ({ campaign, progress: { pending } }) => {
-    const { asCsv, asJsonLines } = await import('../campaign/export.js');
+    const { asCsv, asJsonLines } = await import('../../export/outcomes.js');
     if (pending > 0)
       note(`${counted(pending, 'request is', 'requests are')} pending. Only those that have ended are exported.`);
     await printAll((flags.format === 'csv' ? asCsv : asJsonLines)(campaign.results()));

@@ -1,3 +1,5 @@
+import type { Time } from '../../wire.js';
+
 const WHOLE = new Intl.NumberFormat('en', { maximumFractionDigits: 0 });
 const SMALL = new Intl.NumberFormat('en', { maximumSignificantDigits: 2 });
 const SHORT = new Intl.NumberFormat('en', { notation: 'compact', maximumSignificantDigits: 3 });
@@ -50,11 +52,33 @@ export function exactDuration(seconds: number): string {
 }
 
 /** A date and a time, in the reader's zone. */
-export function moment(atMs: number): string {
-  return MOMENT.format(atMs);
+export function moment(time: Time): string {
+  return MOMENT.format(new Date(time));
 }
 
 /** A time of day, in the reader's zone. */
-export function clock(atMs: number): string {
-  return CLOCK.format(atMs);
+export function clock(time: Time | number): string {
+  return CLOCK.format(new Date(time));
+}
+
+/** A rate, as in "4.2/s". */
+export function perSecond(rate: number): string {
+  return `${figure(rate)}/s`;
+}
+
+/** Long text with its middle left out, since names often differ only at the end. */
+export function abridged(text: string, length = 100): string {
+  const characters = [...text];
+  if (characters.length <= length) return text;
+  return `${characters.slice(0, length / 2).join('')}…${characters.slice(-length / 2).join('')}`;
+}
+
+/** Text without its case and its accents, for a search. */
+export function folded(text: string): string {
+  return text.normalize('NFKD').replace(/\p{M}/gu, '').toUpperCase();
+}
+
+/** Joins the parts that are given. */
+export function joined(parts: unknown[], between = ' '): string {
+  return parts.filter(Boolean).join(between);
 }

@@ -1,7 +1,7 @@
 // Writes the outcomes of a campaign's requests as JSON Lines or CSV.
 import { type Options, stringify } from 'csv-stringify/sync';
-import type { CampaignResult } from '../../index.js';
-import { printable, toJson } from '../text.js';
+import type { CampaignResult } from '../index.js';
+import { printable, toJson } from './json.js';
 
 // Excel reads a CSV file as UTF-8 only if it starts with a byte-order mark.
 const CSV_HEADER = '\ufeffid,state,value,error\n';

@@ -1,0 +1,131 @@
+// What a task has waiting: by priority, and under its largest or oldest keys.
+import type { VNode } from 'preact';
+import { useState } from 'preact/hooks';
+import type { KeyView, TaskView } from '../../wire.js';
+import { secondsUntil, useRead } from '../data/live.js';
+import { linkTo } from '../data/route.js';
+import { Action, ask, perform, Subject } from '../parts/action.js';
+import { Badge, Card, Segments, Unknown } from '../parts/basics.js';
+import { abridged, counted, duration, figure } from '../parts/format.js';
+import { useSteadyOrder } from '../parts/steady.js';
+import { withOutlook } from './task-panel.js';
+
+type Order = 'largestKeys' | 'oldestKeys';
+
+const PRIORITIES = ['high', 'normal', 'low'] as const;
+const MOST_KEYS = 10;
+const ORDERS: [Order, string][] = [
+  ['largestKeys', 'Largest keys'],
+  ['oldestKeys', 'Oldest keys'],
+];
+
+/** The card of one task. */
+export function Waiting({ task }: { task: TaskView }): VNode {
+  const [order, setOrder] = useState<Order>('largestKeys');
+  const reading = useRead('backlog', { task: task.name });
+  const { data } = reading;
+  const tools = (task.rule?.keyed || task.keys > 0) && (
+    <Segments label="Which keys" choices={ORDERS} value={order} onChange={setOrder} />
+  );
+  const total = data && PRIORITIES.reduce((sum, priority) => sum + data.priorities[priority], 0);
+  return (
+    <Card title="Waiting" kind="backlog" count={total} tools={tools}>
+      {!data && <Unknown reading={reading} />}
+      {data && (
+        <div class="priorities">
+          <ul class="legend" aria-label="By priority">
+            {PRIORITIES.map((priority) => (
+              <li key={priority} class={`by-${priority}`}>
+                {priority} <strong>{figure(data.priorities[priority])}</strong>
+              </li>
+            ))}
+          </ul>
+          <div class="shares">
+            {PRIORITIES.filter((priority) => data.priorities[priority] > 0).map((priority) => (
+              <span key={priority} class={`by-${priority}`} style={{ flexGrow: data.priorities[priority] }} />
+            ))}
+          </div>
+          {task.pausedWaiting > 0 && (
+            <a href={linkTo({ view: 'campaigns' })}>{figure(task.pausedWaiting)} in paused campaigns</a>
+          )}
+        </div>
+      )}
+      {data && data[order].length > 0 && <Keys key={order} task={task} keys={data[order]} />}
+    </Card>
+  );
+}
+
+function Keys({ task, keys }: { task: TaskView; keys: KeyView[] }): VNode {
+  // The order holds while the pointer is on the list, so that a row stays where it was aimed at.
+  const [isPointedAt, setPointedAt] = useState(false);
+  const rows = useSteadyOrder(keys, ({ key }) => key, isPointedAt);
+  return (
+    <>
+      <ul class="keys" onPointerEnter={() => setPointedAt(true)} onPointerLeave={() => setPointedAt(false)}>
+        {rows.map((row) => (
+          <li key={row.key} class="row">
+            <p class="name">
+              <code title={row.key}>{abridged(row.key)}</code>
+              {row.priority !== 'normal' && (
+                <Badge tone={row.priority === 'high' ? 'busy' : 'calm'} label={row.priority} />
+              )}
+              {row.restingUntil && <Badge tone="warn" label={`Rests ${duration(secondsUntil(row.restingUntil))}`} />}
+            </p>
+            <p class="figures">
+              <span>
+                <strong>{figure(row.waiting)}</strong> waiting
+              </span>
+              <span>oldest {duration(row.oldestWaiting)}</span>
+            </p>
+            <div class="actions">
+              <Action run={() => flushKey(task.name, row)}>Flush</Action>
+              <Action run={() => purgeKey(task.name, row)}>Purge</Action>
+            </div>
+          </li>
+        ))}
+      </ul>
+      {task.keys > MOST_KEYS && (
+        <footer>
+          Showing {figure(keys.length)} of {counted(task.keys, 'key')}
+        </footer>
+      )}
+    </>
+  );
+}
+
+// Rows come and go by themselves, so even a flush names its key first.
+async function flushKey(task: string, { key, restingUntil }: KeyView): Promise<void> {
+  const body = (
+    <>
+      <Subject of={task}>{key}</Subject>
+      <p>What waits under it becomes due, whatever the flush rule says.</p>
+    </>
+  );
+  if (!(await ask({ title: 'Flush this key?', body, verb: 'Flush' }))) return;
+  const due = `Whatever waits under ${abridged(key)} is due now.`;
+  await perform(`Flushing ${abridged(key)}`, 'flush-key', { task, key }, () => {
+    const rest = restingUntil ? secondsUntil(restingUntil) : 0;
+    return rest > 0
+      ? { text: `${due} The key rests, so nothing starts for ${duration(rest)}.`, isWarning: true }
+      : withOutlook(task, due);
+  });
+}
+
+async function purgeKey(task: string, { key }: KeyView): Promise<void> {
+  const effect =
+    'All its requests that are waiting or delayed end as REVOKED, in campaigns too. This cannot be undone.';
+  const body = (
+    <>
+      <Subject of={task}>{key}</Subject>
+      <p>{effect}</p>
+    </>
+  );
+  if (!(await ask({ title: 'Purge this key?', body, verb: 'Purge', isDangerous: true }))) return;
+  await perform(`Purging ${abridged(key)}`, 'purge-key', { task, key }, ({ purged }) => {
+    if (purged > 0) return { text: `Purged ${counted(purged, 'waiting request')} under ${abridged(key)}.` };
+    return {
+      text: `Nothing was waiting under ${abridged(key)} any more. Its requests may have started.`,
+      isWarning: true,
+    };
+  });
+}
