@@ -9,6 +9,8 @@ import { failure } from './outcome.js';
 import { OpenRequest } from './request.js';
 
 const MAX_KEY_LENGTH = 1024;
+// Arguments are needed only until their key is known, and are far cheaper to collect if they are dropped that soon.
+const DECODED_AT_ONCE = 200;
 
 /**
  * Gives the requests of each key under `groupBy`, in order. A request that has none is reported as failed, and left
@@ -20,17 +22,19 @@ export async function groupByKey(
   report: Report,
   logger: Logger,
 ): Promise<Map<string, Envelope[]>> {
-  const call = new HandlerCall(task, envelopes, report, logger);
-  await call.applySchema();
   const keyed = new Map<string, Envelope[]>();
-  for (const request of call.requests) {
-    const envelope = OpenRequest.close(request);
-    if (!envelope) continue;
-    try {
-      const key = checkKey(task, task.groupBy?.(request));
-      if (!keyed.get(key)?.push(envelope)) keyed.set(key, [envelope]);
-    } catch (error) {
-      report(envelope, failure(error));
+  for (let from = 0; from < envelopes.length; from += DECODED_AT_ONCE) {
+    const call = new HandlerCall(task, envelopes.slice(from, from + DECODED_AT_ONCE), report, logger);
+    await call.applySchema();
+    for (const request of call.requests) {
+      const envelope = OpenRequest.close(request);
+      if (!envelope) continue;
+      try {
+        const key = checkKey(task, task.groupBy?.(request));
+        if (!keyed.get(key)?.push(envelope)) keyed.set(key, [envelope]);
+      } catch (error) {
+        report(envelope, failure(error));
+      }
     }
   }
   return keyed;

@@ -107,18 +107,19 @@ class CampaignSuccesses {
 
   /** @param block The name of the id's block, if that is known already. */
   add({ id, flags }: Envelope, block: string | undefined, value: string, isKept: boolean): void {
-    const group = block ?? resultGroup(id);
     this.#count++;
-    if (isKept && group !== this.#groups.at(-1)) this.#groups.push(group);
+    const group = isKept ? (block ?? resultGroup(id)) : undefined;
+    if (group && group !== this.#groups.at(-1)) this.#groups.push(group);
     if (value.length > SHORT_VALUE_LENGTH || !(block || isGeneratedId(flags))) {
       this.#values.push(withoutCampaign(id), `S${value}`);
       this.#largest = Math.max(this.#largest, value.length);
       return;
     }
-    let ofBlock = this.#blocks.get(group);
+    const name = block ?? id.slice(0, -SLOT_LENGTH);
+    let ofBlock = this.#blocks.get(name);
     if (!ofBlock) {
       ofBlock = { slots: [], lines: '' };
-      this.#blocks.set(group, ofBlock);
+      this.#blocks.set(name, ofBlock);
     }
     if (value === '') ofBlock.slots.push(slotOf(id));
     else ofBlock.lines += `${HEX[slotOf(id)]}01S${value}\n`;

@@ -58,7 +58,7 @@ export function parseTake({ pieces, ...take }: Values<typeof TAKE>): Take {
 export function parkedMember(buffer: string, { origin, serial }: Envelope, line: string): string {
   const { tag, readyAtMs, ageFromMs, clockOffsetMs } = origin;
   const more = clockOffsetMs === 0 && ageFromMs === readyAtMs ? '' : `,${clockOffsetMs},${ageFromMs},0`;
-  return `${buffer}${tag}${spellPosition(readyAtMs, serial)}${more}\n${line}`;
+  return `${buffer}${tag}${spellTime(readyAtMs)}${spellSerial(serial)}${more}\n${line}`;
 }
 
 const ZERO = 48;
@@ -102,16 +102,20 @@ function readNumber(text: string, from: number, length: number): number {
   return value;
 }
 
-// `String()` is slow for numbers this large, and both are nearly always those of the request before.
-const spelled = { readyAtMs: -1, time: '', millions: -1, serialStart: '' };
-
-function spellPosition(readyAtMs: number, serial: number): string {
-  const millions = Math.floor(serial / 1e6);
-  if (readyAtMs !== spelled.readyAtMs) Object.assign(spelled, { readyAtMs, time: pad(readyAtMs, TIME_DIGITS) });
-  if (millions !== spelled.millions)
-    Object.assign(spelled, { millions, serialStart: pad(millions, SERIAL_DIGITS - 6) });
-  return spelled.time + spelled.serialStart + pad((serial - millions * 1e6) | 0, 6);
+// `String()` is slow for numbers this large, and all but their last six digits are nearly always those of the one before.
+function speller(digits: number): (value: number) => string {
+  let [lastMillions, start] = [-1, ''];
+  return (value) => {
+    const millions = Math.floor(value / 1e6);
+    if (millions !== lastMillions) [lastMillions, start] = [millions, pad(millions, digits - 6)];
+    const rest = (value - millions * 1e6) | 0;
+    return start + THREE_DIGITS[(rest / 1000) | 0] + THREE_DIGITS[rest % 1000];
+  };
 }
+
+const THREE_DIGITS = Array.from({ length: 1000 }, (_, value) => pad(value, 3));
+const spellTime = speller(TIME_DIGITS);
+const spellSerial = speller(SERIAL_DIGITS);
 
 function pad(value: number, length: number): string {
   return String(value).padStart(length, '0');
