@@ -182,6 +182,7 @@ export const META = {
     partitionedUpTo: 'with a rank after it: all that was ready by this time, and is that urgent, is under its key',
     partitionCount: 'how many takes have been partitioned',
     partitionRank: 'the rank of the most urgent request in the last of them',
+    partitionLastRank: 'and of the least urgent',
     awaitedPartition: 'less urgent keys wait for the take with this count',
   },
   takes: {

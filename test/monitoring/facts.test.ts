@@ -52,6 +52,29 @@ describe('backlog()', () => {
     expect((await task.backlog()).priorities).toEqual({ high: 6, normal: 3, low: 5 });
   });
 
+  test.each([
+    [{ high: 0, normal: 0, low: 3 }],
+    [{ high: 0, normal: 3, low: 0 }],
+    [{ high: 2, normal: 3, low: 0 }],
+    [{ high: 0, normal: 3, low: 4 }],
+  ])('counts what a worker is partitioning at its priority: %j', async (priorities) => {
+    const caller = makeApp(redis).taskNamed('task');
+    for (const [priority, count] of Object.entries(priorities)) await sendAll(caller, range(count), { priority });
+    const [started, slow] = [gate(), gate()];
+    const validate = async (value) => {
+      started.open();
+      await slow.opened;
+      return { value };
+    };
+    const schema = [{ '~standard': { version: 1, vendor: 'test', validate } }];
+    await startTask(redis, { ...HELD, ...BY_FIRST_ARGUMENT, schema });
+    await started.opened;
+
+    const backlog = await caller.backlog();
+    slow.open();
+    expect(backlog).toMatchObject({ priorities, largestKeys: [] });
+  });
+
   test('finds the largest and the oldest keys, whatever their priority and whether they rest', async () => {
     const task = await serve(redis, { ...HELD, ...BY_FIRST_ARGUMENT }, (_, batch) =>
       batch.throttle(600, { key: true }),

@@ -110,6 +110,12 @@ function M.read(reading, out, mostCount, mostBytes, mostLanes)
   return count, bytes
 end
 
+-- The rank of the least urgent lane that was read from the task's own buffer.
+function M.lastRank(reading)
+  local lane = reading[1] and reading[#reading].lane or meta
+  return lane == meta and format.NORMAL or lane.rank
+end
+
 -- Gives when the first request that was read from the task's own buffer became ready.
 function M.close(reading)
   for _, cursor in ipairs(reading) do

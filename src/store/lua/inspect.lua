@@ -108,13 +108,22 @@ local function leadingKeys(count)
   return names
 end
 
--- What is waiting, by priority and by key.
-function M.backlog(args)
-  local _, byRank = lanes.allWaiting()
-  for _, request in ipairs(meta.partition ~= '' and takes.beingPartitioned() or {}) do
+-- Adds the requests that a worker is partitioning. Their take may be large, and is read only if ranks differ.
+local function addPartitioned(byRank)
+  if meta.partitionRank == meta.partitionLastRank then
+    byRank[meta.partitionRank] = byRank[meta.partitionRank] + takes.summary(meta.partition).count
+    return
+  end
+  for _, request in ipairs(takes.beingPartitioned()) do
     local rank = tags.rank(tags.tagOf(request.lane))
     byRank[rank] = byRank[rank] + 1
   end
+end
+
+-- What is waiting, by priority and by key.
+function M.backlog(args)
+  local _, byRank = lanes.allWaiting()
+  if meta.partition ~= '' then addPartitioned(byRank) end
   return { nowMs = task.now, clockOffsetMs = meta.clockOffset, byRank = byRank, keys = leadingKeys(args.keyCount) }
 end
 

@@ -33,6 +33,7 @@ local function takeToPartition(id, rule, worker)
   local out, reading = { format.BATCH_MARK .. 'count' }, buffers.open(meta, worker, PARTITION_COUNT)
   local count = buffers.read(reading, out, PARTITION_COUNT, PARTITION_BYTES, PARTITION_LANES)
   local oldest = buffers.close(reading)
+  meta.partitionLastRank = buffers.lastRank(reading)
   return count > 0 and takes.open({ id = id, out = out, count = count, oldest = oldest, isPartition = true }, rule)
     or nil
 end
