@@ -5,13 +5,14 @@ import type { CampaignView } from '../../wire.js';
 import { useRead } from '../data/live.js';
 import { linkTo } from '../data/route.js';
 import { readOutcomes } from '../data/server.js';
-import { Action, ask, type Outcome, perform, report, Subject } from '../parts/action.js';
+import { Action, perform, withOutlook } from '../parts/action.js';
 import { Badge, Button, Card, Stat, Unknown, When } from '../parts/basics.js';
 import { counted, duration, figure, joined, NONE, perSecond } from '../parts/format.js';
 import { healthOfCampaign } from '../parts/health.js';
+import { type Outcome, report } from '../parts/notices.js';
+import { ask, Subject } from '../parts/question.js';
 import { Progress, percentEnded, roughly } from './campaigns.js';
 import { DeadLetters } from './dead-letters.js';
-import { withOutlook } from './task-panel.js';
 
 /** The view of one campaign. */
 export function Campaign({ task, name }: { task: string; name: string }): VNode {

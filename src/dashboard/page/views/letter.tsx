@@ -2,10 +2,11 @@
 import type { VNode } from 'preact';
 import type { Actions, Field, LetterSummary, LetterView } from '../../wire.js';
 import type { Query } from '../data/server.js';
-import { ask, type Outcome, perform, Subject } from '../parts/action.js';
+import { perform, withOutlook } from '../parts/action.js';
 import { Stat } from '../parts/basics.js';
 import { counted, figure, joined, moment } from '../parts/format.js';
-import { withOutlook } from './task-panel.js';
+import type { Outcome } from '../parts/notices.js';
+import { ask, Subject } from '../parts/question.js';
 
 /** Whose dead letters: a task's, or those of one of its campaigns. */
 export type Scope = { task: string; campaign?: string };

@@ -2,11 +2,12 @@
 import { signal } from '@preact/signals';
 import type { VNode } from 'preact';
 import type { Actions, HistoryView, RuleView, TaskView } from '../../wire.js';
-import { type Reading, taskNamed, useRead } from '../data/live.js';
-import { Action, type Outcome, perform } from '../parts/action.js';
+import { type Reading, useRead } from '../data/live.js';
+import { Action, perform, withOutlook } from '../parts/action.js';
 import { Badge, Meter, Segments, Stat, Unknown } from '../parts/basics.js';
 import { counted, duration, exactDuration, figure, joined, NONE, percent } from '../parts/format.js';
 import { bufferShare, healthOf, isPlain, nextFlush, obstacleOf } from '../parts/health.js';
+import type { Outcome } from '../parts/notices.js';
 import { Charts } from './charts.js';
 
 const TRIGGERS = ['count', 'interval', 'bytes', 'quiet', 'manual'] as const;
@@ -65,16 +66,6 @@ export function BufferMeter({ task }: { task: TaskView }): VNode | null {
   const share = bufferShare(task);
   if (share === null || isPlain(task)) return null;
   return <Meter label="Buffer" share={share} tone={obstacleOf(task) ? 'calm' : 'busy'} />;
-}
-
-/** The outcome of an action that sets requests going, with what will hold them up, if anything will. */
-export function withOutlook(task: string, text: string): Outcome {
-  const status = taskNamed(task);
-  const obstacle = obstacleOf(status);
-  const { rateLimit, keyLimit, sharedLimits } = status?.rule ?? {};
-  const isLimited = rateLimit || keyLimit || sharedLimits || status?.resting || status?.restingKeys.count;
-  const outlook = obstacle?.explanation ?? (isLimited && 'Batches start as the task’s limits allow.');
-  return { text: joined([text, outlook]), isWarning: obstacle !== undefined };
 }
 
 function flush(task: string): Promise<unknown> {

@@ -4,11 +4,11 @@ import { useState } from 'preact/hooks';
 import type { KeyView, TaskView } from '../../wire.js';
 import { secondsUntil, useRead } from '../data/live.js';
 import { linkTo } from '../data/route.js';
-import { Action, ask, perform, Subject } from '../parts/action.js';
+import { Action, perform, withOutlook } from '../parts/action.js';
 import { Badge, Card, Segments, Unknown } from '../parts/basics.js';
 import { abridged, counted, duration, figure } from '../parts/format.js';
+import { ask, Subject } from '../parts/question.js';
 import { useSteadyOrder } from '../parts/steady.js';
-import { withOutlook } from './task-panel.js';
 
 type Order = 'largestKeys' | 'oldestKeys';
 
