@@ -6,6 +6,7 @@ import { type Consumer, type Contender, type Load, makePayloads, nowMs, type Pay
 const CONTENDERS = {
   sheaf: async () => (await import('./contenders/sheaf.js')).sheaf,
   bullmq: async () => (await import('./contenders/bullmq.js')).bullmq,
+  amqplib: async () => (await import('./contenders/amqplib.js')).amqplib,
   loop: async () => (await import('./contenders/loop.js')).loop,
 };
 

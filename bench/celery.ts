@@ -33,31 +33,38 @@ export async function drainCelery(rig: Rig, team: Team, load: Load): Promise<Dra
   return drained;
 }
 
-function message(payload: Payload, wantsResult: boolean): string {
+/** The body and the headers of a call, as Celery writes them. */
+export function celeryCall(payload: Payload, wantsResult: boolean) {
   const id = randomUUID();
   const body = [[payload], {}, { callbacks: null, errbacks: null, chain: null, chord: null }];
+  const headers = {
+    lang: 'py',
+    task: TASK,
+    id,
+    shadow: null,
+    eta: null,
+    expires: null,
+    group: null,
+    group_index: null,
+    retries: 0,
+    timelimit: [null, null],
+    root_id: id,
+    parent_id: null,
+    argsrepr: `(${JSON.stringify(payload).slice(0, 1024)},)`,
+    kwargsrepr: '{}',
+    origin: 'gen1@bench',
+    ignore_result: !wantsResult,
+  };
+  return { id, body: Buffer.from(JSON.stringify(body)), headers };
+}
+
+function message(payload: Payload, wantsResult: boolean): string {
+  const { id, body, headers } = celeryCall(payload, wantsResult);
   return JSON.stringify({
-    body: Buffer.from(JSON.stringify(body)).toString('base64'),
+    body: body.toString('base64'),
     'content-encoding': 'utf-8',
     'content-type': 'application/json',
-    headers: {
-      lang: 'py',
-      task: TASK,
-      id,
-      shadow: null,
-      eta: null,
-      expires: null,
-      group: null,
-      group_index: null,
-      retries: 0,
-      timelimit: [null, null],
-      root_id: id,
-      parent_id: null,
-      argsrepr: `(${JSON.stringify(payload).slice(0, 1024)},)`,
-      kwargsrepr: '{}',
-      origin: 'gen1@bench',
-      ignore_result: !wantsResult,
-    },
+    headers,
     properties: {
       correlation_id: id,
       reply_to: id,

@@ -16,6 +16,10 @@ export interface Load {
   flushInterval?: number;
   /** Sheaf only: the requests come from Celery's queue. */
   celery?: boolean;
+  /** That queue is on the RabbitMQ at this URL. */
+  rabbitUrl?: string;
+  /** The amqplib consumer only: one acknowledgement covers this many messages. */
+  ackEvery?: number;
   /** Sheaf only, in bulk: the requests are added to a campaign, and have ids of their own. */
   campaign?: boolean;
   ownIds?: boolean;

@@ -2,6 +2,7 @@ import { writeFile } from 'node:fs/promises';
 import { createRequire } from 'node:module';
 import { arch, availableParallelism, constants } from 'node:os';
 import { Command, InvalidArgumentError, Option } from 'commander';
+import { rabbitIsMissing } from '../scripts/rabbitmq-server.js';
 import { BuildError, buildCommit, currentBuild } from './builds.js';
 import { measureCampaigns } from './campaigns.js';
 import { drawChart } from './chart.js';
@@ -11,6 +12,7 @@ import { measureBacklogs, measureLongestScripts, measureStatus } from './growth.
 import { keyCostExperiments } from './key-cost.js';
 import { latencyExperiments } from './latency.js';
 import { measureLimits } from './limits.js';
+import { measureRabbit } from './rabbitmq.js';
 import { compareBuilds, formatCosts, formatRows } from './report.js';
 import { Rig } from './rig.js';
 import { measureInRounds } from './rounds.js';
@@ -26,6 +28,7 @@ interface Flags extends Settings {
   growth?: boolean;
   campaigns?: boolean;
   limits?: boolean;
+  rabbitmq?: boolean;
   upgrade?: string;
   soak?: number;
   chart?: string;
@@ -75,6 +78,12 @@ const command = new Command('npm run bench --')
       .argParser(wholeNumber)
       .conflicts(['against', 'growth']),
   )
+  .addOption(
+    new Option(
+      '--rabbitmq',
+      "measure Celery's messages from RabbitMQ instead, beside a bare amqplib consumer",
+    ).conflicts(['against', 'growth', 'campaigns', 'limits', 'upgrade', 'soak']),
+  )
   .option('--chart <file>', 'also draw the main rates as SVG')
   .option('--json', 'print JSON');
 const flags = command.parse().opts<Flags>();
@@ -111,6 +120,9 @@ try {
     rows.push(...(await measureCampaigns(rig, flags)));
   } else if (flags.limits) {
     rows.push(...(await measureLimits(rig, flags)));
+  } else if (flags.rabbitmq) {
+    if (rabbitIsMissing) command.error(`error: ${rabbitIsMissing}.`);
+    rows.push(...(await measureRabbit(rig, flags)));
   } else if (flags.growth) {
     for (const measure of [
       measureIdleTasks,

@@ -32,6 +32,7 @@ export function formatRows(rows: readonly Row[], otherLabel = ''): string {
     ['other', otherLabel],
     ['bullmq', 'BullMQ'],
     ['loop', 'ioredis loop'],
+    ['amqplib', 'amqplib consumer'],
   ];
   const present = labels.filter(([name]) => rows.some(({ figures }) => figures[name]));
   const columns: Column<Row>[] = [

@@ -19,7 +19,7 @@ export interface Team {
 }
 
 /** A build of Sheaf, or one of its rivals. */
-type Entrant = Build | 'bullmq' | 'loop';
+type Entrant = Build | 'bullmq' | 'loop' | 'amqplib';
 
 const BUSY_LIMIT_MS = 300_000;
 

@@ -1,5 +1,5 @@
 /** `sheaf` is the build of this checkout, and `other` the build that `--against` names. */
-export type ContenderName = 'sheaf' | 'other' | 'bullmq' | 'loop';
+export type ContenderName = 'sheaf' | 'other' | 'bullmq' | 'loop' | 'amqplib';
 
 /** One measurement. */
 export interface Sample {

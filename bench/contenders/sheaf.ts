@@ -31,11 +31,13 @@ export const sheaf: Contender = {
 
   async consumer(load, handle, onStored) {
     const backend = `${load.url}/${CELERY_BACKEND_DB}`;
-    const celery = load.celery ? { celery: { broker: load.url, backend, queues: ['celery'] } } : {};
+    const celery = load.celery ? { celery: { broker: load.rabbitUrl ?? load.url, backend, queues: ['celery'] } } : {};
     const app = new App({ broker: load.url, ...celery });
     const task = define(app, load, handle);
     const worker = app.worker({ concurrency: load.concurrency });
     worker.on('batchEnd', ({ succeeded }) => onStored(succeeded));
+    // RabbitMQ's backlog cannot be put in place at one stroke, so it is there before the worker starts.
+    if (load.rabbitUrl) return { go: () => worker.start(), close: () => app.close() };
     await task.pause();
     await worker.start();
     return { go: () => task.resume(), close: () => app.close() };

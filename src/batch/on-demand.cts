@@ -14,4 +14,13 @@ export = {
       return null;
     }
   },
+
+  /** The other optional peer, likewise. */
+  amqplib(): typeof import('amqplib') | null {
+    try {
+      return require('amqplib');
+    } catch {
+      return null;
+    }
+  },
 };

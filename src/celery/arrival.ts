@@ -1,16 +1,21 @@
 import { isUtf8 } from 'node:buffer';
 import { encodeReceived, MAX_ENCODED_BYTES } from '../batch/codec.js';
-import { type Extras, FOREIGN_ID, formatLine, IGNORES_RESULT, RELAYED } from '../batch/envelope.js';
+import { type Extras, FOREIGN_ID, formatLine, IGNORES_RESULT, RELAYED, RELAYED_WHOLE } from '../batch/envelope.js';
 import type { Outgoing } from '../store/runs.js';
 import type { CeleryCall, Message } from './message.js';
+import type { Context } from './outcome.js';
+import { formatPython } from './python-json.js';
 import { malformed, Rejection, tooLarge, unknownTask } from './rejection.js';
+import { checkWorkflow } from './steps.js';
+import type { Received } from './transport.js';
 
 /** What a Celery message becomes in Sheaf: a request, or a dead letter. */
 export interface Arrival extends Outgoing {
   /** It is a dead letter, for this reason. */
   readonly rejection?: Rejection;
-  /** The ids under which callers are told of the rejection. */
-  readonly callers?: readonly string[];
+  /** A line that stands for it in the outbox, if anyone can be told of the rejection. */
+  readonly caller?: string;
+  readonly fingerprint: string | undefined;
 }
 
 /** What the intake needs to know of a task. */
@@ -19,9 +24,19 @@ export interface TaskPolicy {
   readonly maxWaiting?: number | undefined;
 }
 
+/** How the messages of one queue become requests. */
+export interface Rules {
+  readonly queue: string;
+  /** Where results go, if anywhere. */
+  readonly backend: 'redis' | 'rpc' | undefined;
+  readonly resultExtended: boolean;
+  /** The rank for one of Celery's priorities, unless Celery serves that like its default. */
+  rankOf(priority: number): number | undefined;
+}
+
 /** A message, with what it was read from. */
-export interface Source {
-  readonly bytes: Buffer;
+export interface Reading {
+  readonly received: Received;
   readonly message: Message;
   /** Names the dead letter of a message that has no id. */
   readonly spareId: string;
@@ -30,37 +45,59 @@ export interface Source {
 /**
  * Turns a message into what is stored for it. It never throws.
  * @param policy Absent if the task is unknown.
- * @param hasBackend Whether outcomes have anywhere to go.
  */
-export function toArrival(source: Source, policy: TaskPolicy | undefined, hasBackend: boolean): Arrival {
-  const { bytes, message, spareId } = source;
-  const { id = spareId, task = '', call } = message;
-  const reject = (rejection: Rejection, line = formatLine(id, FOREIGN_ID, inert(bytes))): Arrival => {
-    const callers = hasBackend && message.id !== undefined ? [id, ...message.followers] : [];
-    return { id, flags: FOREIGN_ID, line, rejection, callers };
-  };
-  if (call instanceof Rejection) return reject(call);
+export function toArrival(reading: Reading, policy: TaskPolicy | undefined, rules: Rules): Arrival {
+  const { received, message } = reading;
+  const { id = reading.spareId, task = '', call, workflow } = message;
+  if (call instanceof Rejection) return rejected(reading, rules, call);
   try {
-    const relays = hasBackend && !call.ignoreResult && !policy?.ignoreResult;
-    const flags = FOREIGN_ID + (relays ? RELAYED : '') + (call.ignoreResult ? IGNORES_RESULT : '');
-    const line = requestLine(id, flags, call);
-    if (line.length * 3 > MAX_ENCODED_BYTES && Buffer.byteLength(line) > MAX_ENCODED_BYTES) return reject(tooLarge());
-    if (policy) return { id, flags, line, dueAtMs: call.etaMs };
+    if (workflow) checkWorkflow(workflow, rules.backend === 'redis');
+    const wantsResult = rules.backend !== undefined && !call.ignoreResult && !policy?.ignoreResult;
+    const context = contextOf(message, rules, wantsResult);
+    const relay = context ? RELAYED + RELAYED_WHOLE : wantsResult ? RELAYED : '';
+    const flags = FOREIGN_ID + relay + (call.ignoreResult ? IGNORES_RESULT : '');
+    const line = requestLine(id, flags, call, context);
+    if (line.length * 3 > MAX_ENCODED_BYTES && Buffer.byteLength(line) > MAX_ENCODED_BYTES) throw tooLarge();
+    const rank = call.priority === undefined ? undefined : rules.rankOf(call.priority);
+    if (policy) return { id, flags, line, dueAtMs: call.etaMs, rank, fingerprint: received.fingerprint };
     // It is kept as a request, so that it can be replayed once its task exists.
-    const headers = { ...call.headers, celeryMessage: bytes.toString() };
-    return reject(unknownTask(task), requestLine(id, flags, { ...call, headers }));
+    const headers = { ...call.headers, celeryMessage: received.whole().toString() };
+    return rejected(reading, rules, unknownTask(task), requestLine(id, flags, { ...call, headers }, context));
   } catch (error) {
-    return reject(malformed((error as Error).message.replace(/\.$/, '')));
+    const rejection = error instanceof Rejection ? error : malformed((error as Error).message.replace(/\.$/, ''));
+    return rejected(reading, rules, rejection);
   }
 }
 
-function requestLine(id: string, flags: string, call: CeleryCall): string {
+function rejected({ received, message, spareId }: Reading, rules: Rules, rejection: Rejection, kept?: string): Arrival {
+  const { id = spareId } = message;
+  const line = kept ?? formatLine(id, FOREIGN_ID, inert(received.whole()));
+  const arrival = { id, flags: FOREIGN_ID, line, rejection, fingerprint: received.fingerprint };
+  if (message.id === undefined || !(rules.backend || message.workflow)) return arrival;
+  const celery = contextOf(message, { ...rules, resultExtended: false }, true);
+  return { ...arrival, caller: formatLine(id, celery ? RELAYED_WHOLE : '', '[]', celery ? { celery } : undefined) };
+}
+
+/** What the relay needs to know of a request, if its id is not enough. */
+function contextOf({ workflow, replyTo }: Message, rules: Rules, wantsResult: boolean): string | undefined {
+  if (!workflow && !(wantsResult && (rules.backend === 'rpc' || rules.resultExtended))) return undefined;
+  const context: Context = {
+    ...(workflow && { workflow }),
+    ...(rules.backend === 'rpc' && { replyTo }),
+    ...(rules.resultExtended && { queue: rules.queue }),
+    ...(!wantsResult && { ignoresResult: true }),
+  };
+  return formatPython(context);
+}
+
+function requestLine(id: string, flags: string, call: CeleryCall, context: string | undefined): string {
   const { args, kwargs, headers, retries, etaMs, expiresAtMs } = call;
   const extras: Extras = {};
   if (kwargs) extras.kwargs = encodeReceived(kwargs, 'kwargs');
   if (headers) extras.headers = encodeReceived(headers, 'headers');
   if (etaMs !== undefined) extras.sentAtMs = Date.now();
   if (expiresAtMs !== undefined) extras.expiresAtMs = expiresAtMs;
+  if (context) extras.celery = context;
   const hasExtras = Object.keys(extras).length > 0;
   const attempt = retries > 0 ? { retries } : undefined;
   return formatLine(id, flags, encodeReceived(args, 'args'), hasExtras ? extras : undefined, attempt);

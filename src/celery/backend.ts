@@ -1,67 +1,141 @@
-import { isFinal, parseResult } from '../store/results.js';
-import { formatPython } from './python-json.js';
-import { UNKNOWN_TASK } from './rejection.js';
-import { storeResults } from './scripts.js';
+import type { Values } from '../store/contract.js';
+import { isFinal } from '../store/results.js';
+import { type Fields, listOf } from './fields.js';
+import type { CeleryOutcome } from './outcome.js';
+import { formatPython, parseVerbatim } from './python-json.js';
+import { type CHORD, hasPart, returnParts, storeResults } from './scripts.js';
 import type { CeleryServer } from './server.js';
+import { chordOf, type Workflow } from './workflow.js';
 
-// Python raises the real class for a module that it has, even SystemExit. No module can have this name.
-const NO_MODULE = 'sheaf-worker';
-const CELERY_ERRORS = new Map([
-  ['RevokedError', 'TaskRevokedError'],
-  [UNKNOWN_TASK, 'NotRegistered'],
-]);
-
-/** The first outcomes of a task's outbox. */
-export interface Page {
-  /** When it was first read, in microseconds on Redis's clock. A later page has later outcomes. */
-  readonly stamp: string;
-  /** Each is an id, a tab and a result record. */
-  readonly outcomes: readonly string[];
+/** A chord whose parts are all in. */
+export interface ClosedChord {
+  readonly id: string;
+  /** The outcome that brought the last part. */
+  readonly closer: CeleryOutcome;
+  /** Why the body is not to run. */
+  readonly failure?: string;
+  /** What the body is given. */
+  readonly values?: unknown[];
 }
 
-/** Celery's result backend. */
+type Part = [version: 1, id: string, status: string, result: unknown];
+/** A result, and the results in it if it is a group's. */
+type Tree = [[id: string, parent: unknown], Tree[] | null];
+
+/** Celery's result backend on Redis. */
 export class Backend {
+  #isSharded = false;
+
   constructor(
     readonly server: CeleryServer,
     private readonly keyPrefix: string,
-    private readonly resultExpiresMs: number,
+    private readonly resultMs: number,
   ) {}
 
-  /** Stores the outcomes of a page in Celery's format, and wakes those who wait for them. */
-  async store({ stamp, outcomes }: Page): Promise<void> {
-    const doneAt = new Date(Number(stamp) / 1000);
+  /**
+   * Stores results in Celery's format, and wakes those who wait for them.
+   * @param stamp That of their page.
+   */
+  async store(outcomes: readonly CeleryOutcome[], stamp: string): Promise<void> {
+    const doneAt = formatPython(new Date(Number(stamp) / 1000));
     // Of several outcomes for one id, the last stands.
     const results = new Map<string, string>();
     for (const outcome of outcomes) {
-      const idEnd = outcome.indexOf('\t');
-      const id = outcome.slice(0, idEnd);
-      const meta = { sheaf_stamp: BigInt(stamp), ...toMeta(outcome.slice(idEnd + 1), doneAt), task_id: id };
-      results.set(`${this.keyPrefix}celery-task-meta-${id}`, formatPython(meta));
+      results.set(`${this.keyPrefix}celery-task-meta-${outcome.id}`, formatResult(outcome, stamp, doneAt));
     }
-    const args = { resultMs: this.resultExpiresMs, stamp: Number(stamp), results: [...results.values()] };
-    await this.server.run(storeResults, { resultKeys: [...results.keys()] }, args);
+    const store = (resultKeys: string[], texts: string[]): Promise<unknown> =>
+      this.server.run(storeResults, { resultKeys }, { resultMs: this.resultMs, stamp: Number(stamp), results: texts });
+    try {
+      if (!this.#isSharded) await store([...results.keys()], [...results.values()]);
+    } catch (error) {
+      // A service that is sharded behind one endpoint lets a script have the keys of one slot only.
+      if (!(error as Error).message.includes('CROSSSLOT')) throw error;
+      this.#isSharded = true;
+    }
+    if (this.#isSharded) await Promise.all(Array.from(results, ([key, text]) => store([key], [text])));
+  }
+
+  /** Returns each outcome that is a part of a chord, unless its id has been returned. Gives the chords that they close. */
+  async returnParts(outcomes: readonly CeleryOutcome[]): Promise<ClosedChord[]> {
+    const chords = new Map<string, CeleryOutcome[]>();
+    for (const outcome of outcomes) {
+      const id = outcome.workflow && isFinal(outcome.status) ? chordOf(outcome.workflow) : undefined;
+      if (id && !chords.get(id)?.push(outcome)) chords.set(id, [outcome]);
+    }
+    return (await Promise.all(Array.from(chords, ([id, parts]) => this.#returnTo(id, parts)))).flat();
+  }
+
+  /** Whether Sheaf has returned a call as a part of its chord. */
+  async isReturned(id: string, workflow: Workflow): Promise<boolean> {
+    const chord = chordOf(workflow);
+    if (!chord) return false;
+    return (await this.server.run(hasPart, this.#keysOf(chord), placeOf(id, workflow))).isReturned;
+  }
+
+  /** Says how many parts a new chord has. */
+  async openChord(id: string, size: number): Promise<void> {
+    await this.server.request((client) => client.set(this.#keysOf(id).size, size, 'PX', this.resultMs));
+  }
+
+  /** Removes a chord whose body has been sent. */
+  async removeChord(id: string): Promise<void> {
+    const { parts, size, added, closer } = this.#keysOf(id);
+    await this.server.request((client) => client.del(parts, size, added, closer));
+  }
+
+  async #returnTo(id: string, outcomes: readonly CeleryOutcome[]): Promise<ClosedChord[]> {
+    const rows = outcomes.map(({ name, id, status, result, workflow = {} }) => ({
+      name,
+      ...placeOf(id, workflow),
+      member: formatPython([1, id, status, result]),
+    }));
+    const reply = await this.server.run(returnParts, this.#keysOf(id), { resultMs: this.resultMs, rows });
+    const closer = outcomes.find(({ name }) => name === reply.closer);
+    if (!closer) return [];
+    if (reply.isUnordered) return [{ id, closer, failure: 'Sheaf needs result_chord_ordered, which is turned off' }];
+    try {
+      return [{ id, closer, ...join(reply.members ?? [], reply.tree) }];
+    } catch (error) {
+      return [{ id, closer, failure: `Join error: ${(error as Error).message}` }];
+    }
+  }
+
+  #keysOf(chord: string): Values<typeof CHORD> {
+    const tree = `${this.keyPrefix}celery-taskset-meta-${chord}`;
+    return { tree, parts: `${tree}.j`, size: `${tree}.s`, added: `${tree}.t`, closer: `${tree}.sheaf` };
   }
 }
 
-function toMeta(record: string, doneAt: Date): object {
-  const { state, value, error } = parseResult(record);
-  return {
-    // Celery has no success without its value. It reports a value that it cannot encode as a failure too.
-    status: state === 'SUCCESS' && error ? 'FAILURE' : state,
-    result: error ? toException(error) : value,
-    // An error that was stored without a stack has been given this process's, which would only mislead.
-    traceback: error && record.includes(',"stack":"') ? error.stack : null,
-    children: [],
-    date_done: isFinal(state) ? doneAt : null,
-  };
+/** lua/backend.lua reads the first two fields. */
+function formatResult(outcome: CeleryOutcome, stamp: string, doneAt: string): string {
+  const { id, status, result, traceback, workflow, extended } = outcome;
+  const more = { ...extended, ...(workflow && { group_id: workflow.group, parent_id: workflow.parentId }) };
+  return (
+    `{"sheaf_stamp":${stamp},"status":"${status}","result":${formatPython(result)},` +
+    `"traceback":${formatPython(traceback)},"children":[],"date_done":${isFinal(status) ? doneAt : null},` +
+    `"task_id":${JSON.stringify(id)}${workflow || extended ? `,${formatPython(more).slice(1)}` : '}'}`
+  );
 }
 
-function toException({ name, message }: Error): object {
-  const known = CELERY_ERRORS.get(name);
-  return {
-    // Python makes a class of this name.
-    exc_type: known ?? (name.replace(/[^\p{L}\p{N}_]/gu, '_') || 'Error'),
-    exc_message: [message],
-    exc_module: known ? 'celery.exceptions' : NO_MODULE,
-  };
+/** The score of a part's member, and how the member starts. */
+function placeOf(id: string, { groupIndex }: Workflow): { index: string; start: string } {
+  return { index: typeof groupIndex === 'number' ? String(groupIndex) : '+inf', start: `[1,${JSON.stringify(id)},` };
+}
+
+/** @param saved The chord's tree, which Celery saves if there are groups within its header. */
+function join(members: readonly Buffer[], saved: string | undefined): Pick<ClosedChord, 'failure' | 'values'> {
+  const parts = members.map((member) => parseVerbatim(String(member)) as Part);
+  const failed = parts.find(([, , status]) => status === 'FAILURE' || status === 'REVOKED');
+  if (failed) return { failure: `Dependency ${failed[1]} raised ${describe(failed[3] as Fields)}` };
+  if (!saved) return { values: parts.map(([, , , value]) => value) };
+  const values = new Map(parts.map(([, id, , value]) => [id, value]));
+  const valueOfNode = ([[id], children]: Tree): unknown => (children ? children.map(valueOfNode) : values.get(id));
+  return { values: valueOfNode((JSON.parse(saved) as { result: Tree }).result) as unknown[] };
+}
+
+/** An exception, much as Python's `repr()` shows it. */
+function describe({ exc_type: type, exc_message: args }: Fields): string {
+  const show = (arg: unknown): string =>
+    typeof arg === 'string' && !arg.includes("'") ? `'${arg}'` : formatPython(arg);
+  return `${type}(${listOf(args).map(show).join(', ')})`;
 }

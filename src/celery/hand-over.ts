@@ -4,21 +4,22 @@ import type { Broker } from '../store/broker.js';
 import type { Values } from '../store/contract.js';
 import { toRuns } from '../store/runs.js';
 import { readSnapshot } from '../store/snapshot.js';
-import { type Arrival, type TaskPolicy, toArrival } from './arrival.js';
+import { type Arrival, type Rules, type TaskPolicy, toArrival } from './arrival.js';
 import { readMessage } from './message.js';
-import type { CeleryQueue, Chunk } from './queue.js';
 import { deliver, deliverWhenFull } from './scripts.js';
+import type { Chunk, Receipt, Source } from './transport.js';
 
-// Celery's lists and Sheaf's tasks may be on different servers, so no one step can move a message. Instead:
+// Celery's queues and Sheaf's tasks are as a rule on different servers, so no one step can move a message. Instead:
 //
-// 1. A *chunk* of messages is moved aside on Celery's broker. It stays there, for any worker to find, until step 3.
+// 1. A source reads a *chunk* of messages. Celery's broker keeps them until step 3.
 // 2. Each task is delivered its portion. In the same step its *mark* for the chunk counts what it has, so a second
-//    delivery adds nothing. Marks do not expire, however long all workers are down.
-// 3. The chunk is dropped, and noted as spent.
-// 4. Its marks are retired, and then the note is dropped.
+//    delivery adds nothing. RabbitMQ may redeliver a message in another chunk, so there the task also notes each
+//    message's fingerprint.
+// 3. The source acknowledges the chunk.
+// 4. Once the chunk cannot come again, the source retires its marks and fingerprints.
 //
 // A worker that froze with the chunk in hand could still deliver it after step 4. So a delivery needs a *permit*, a
-// time after which Redis refuses it. Permits are recorded with the chunk, and the marks expire after the last of them.
+// time after which Redis refuses it, and a source retires nothing before the last permit has run out.
 
 /** The task whose dead letters hold the messages that name none. */
 const UNREADABLE = 'celery.unreadable';
@@ -34,16 +35,12 @@ type Delivery = Values<typeof deliver.args>;
 /** What a hand-over needs from its worker. */
 export interface HandOverContext {
   readonly broker: Broker;
-  readonly queue: CeleryQueue;
+  readonly rules: Rules;
   readonly permits: Permits;
-  readonly hasBackend: boolean;
   /** The task of this name, if the app defines or declares it. */
   defined(name: string): TaskPolicy | undefined;
   /** Called for a task that may have been given outcomes to relay. */
   onRejected(name: string): void;
-  isStopping(): boolean;
-  /** Told after each round of deliveries whether `maxWaiting` kept all that is left out. */
-  onRound(wasFull: boolean): void;
 }
 
 /** One task's messages in a chunk. They depend on the messages alone, so every worker counts them alike. */
@@ -57,31 +54,38 @@ interface Portion {
 
 /** Delivers one chunk to its tasks. */
 export class HandOver {
+  /** In the last round of deliveries, `maxWaiting` kept out all that is left. */
+  waitsForRoom = false;
   readonly #portions = new Map<string, Portion>();
+  readonly #full = new Map<string, number | undefined>();
+  #permitMs: number;
 
   constructor(
     private readonly context: HandOverContext,
+    private readonly source: Source,
     private readonly chunk: Chunk,
-    private permitMs: number,
-  ) {}
+  ) {
+    this.#permitMs = chunk.permitMs;
+  }
 
-  /** Gives the tasks that the chunk went to, or nothing if it was left to another worker. */
-  async run(): Promise<string[] | undefined> {
+  /** Gives nothing if the chunk was left to another worker. */
+  async run(): Promise<Receipt | undefined> {
     const { id, messages } = this.chunk;
     let part = openPart();
-    for (const [index, bytes] of messages.entries()) {
+    for (const [index, received] of messages.entries()) {
       if (part.length > PART_LENGTH || performance.now() > part.endsAtMs) {
         if (!(await this.#deliverPending()) || !(await this.#renew())) return undefined;
         part = openPart();
       }
-      const message = readMessage(bytes);
+      const message = readMessage(received);
       const name = message.task ?? UNREADABLE;
       const portion = this.#portions.get(name) ?? (await this.#openPortion(name));
-      const arrival = toArrival({ bytes, message, spareId: `${id}-${index}` }, portion.policy, this.context.hasBackend);
+      const spareId = message.id ?? `${id}-${index}`;
+      const arrival = toArrival({ received, message, spareId }, portion.policy, this.context.rules);
       portion.pending.push(arrival);
       part.length += arrival.line.length;
     }
-    return (await this.#deliverPending()) ? [...this.#portions.keys()] : undefined;
+    return (await this.#deliverPending()) ? { tasks: [...this.#portions.keys()], full: this.#full } : undefined;
   }
 
   async #openPortion(name: string): Promise<Portion> {
@@ -99,7 +103,7 @@ export class HandOver {
       const countPending = (): number => portions.reduce((sum, { pending }) => sum + pending.length, 0);
       const before = countPending();
       const wantsRoom = await Promise.all(portions.map((portion) => this.#deliverPortion(portion)));
-      this.context.onRound(wantsRoom.includes(true) && countPending() === before);
+      this.waitsForRoom = wantsRoom.includes(true) && countPending() === before;
       if (countPending() === 0) return true;
       if (wantsRoom.includes(true)) await sleep(WAIT_FOR_ROOM_MS);
       if (!(await this.#renew())) return false;
@@ -111,13 +115,23 @@ export class HandOver {
     const { broker, permits, onRejected } = this.context;
     const { name, policy, from, pending: arrivals } = portion;
     const maxWaiting = policy?.maxWaiting;
-    const [{ count, nowMs }] = await Promise.all([
-      this.#send(name, { chunk: this.chunk.id, permitMs: this.permitMs, from, maxWaiting, runs: packRuns(arrivals) }),
+    const delivery = {
+      chunk: this.chunk.id,
+      permitMs: this.#permitMs,
+      from,
+      maxWaiting,
+      overfills: !this.source.canHold,
+      resultMs: broker.settings.resultExpiresMs,
+      runs: packRuns(arrivals),
+    };
+    const [{ count, nowMs, isFull }] = await Promise.all([
+      this.#send(name, delivery),
       // No worker may ever have served it, and its requests and dead letters must still be found.
       broker.listTask(name),
     ]);
     permits.noteClock(nowMs);
-    if (nowMs > this.permitMs) return false;
+    if (nowMs > this.#permitMs) return false;
+    if (isFull) this.#full.set(name, maxWaiting);
     if (count < from) {
       throw new SheafError(`${aboutTask(name)}: Redis lost some Celery messages that it had, so they are sent again.`);
     }
@@ -128,22 +142,20 @@ export class HandOver {
   }
 
   async #send(name: string, delivery: Delivery): Promise<Values<typeof deliver.reply>> {
-    const { broker, queue } = this.context;
+    const { broker } = this.context;
     try {
       return await broker.store(name).run(deliver, delivery, { replicated: true });
     } catch (error) {
-      // If both are full they are as a rule one server, which only moving on can free: a request is far smaller than
-      // its message. Otherwise the messages wait where they are.
-      if (!(error instanceof RedisFullError && (await queue.isServerFull()))) throw error;
+      if (!(error instanceof RedisFullError && (await this.source.mustMoveOn()))) throw error;
+      this.#full.set(name, delivery.maxWaiting);
       return broker.store(name).run(deliverWhenFull, delivery, { replicated: true });
     }
   }
 
   async #renew(): Promise<boolean> {
-    const { queue, permits, isStopping } = this.context;
-    if (isStopping()) return false;
-    this.permitMs = permits.next();
-    return queue.renew(this.chunk.id, this.permitMs);
+    const permitMs = await this.source.renew(this.chunk);
+    this.#permitMs = permitMs ?? 0;
+    return permitMs !== undefined;
   }
 }
 
@@ -155,23 +167,25 @@ function openPart(): { length: number; endsAtMs: number } {
 function packRuns(arrivals: readonly Arrival[]): Delivery['runs'] {
   const runs: Delivery['runs'][number][] = [];
   let from = 0;
-  for (const [at, { line, rejection, callers = [] }] of arrivals.entries()) {
+  for (const [at, { line, rejection, caller }] of arrivals.entries()) {
     if (!rejection) continue;
     const error = { json: JSON.stringify(rejection.error), group: rejection.label };
-    runs.push(...toRuns(arrivals.slice(from, at)), { count: 1, lines: line, rejection: { error, callers } });
+    runs.push(...toRuns(arrivals.slice(from, at)), { count: 1, lines: line, rejection: { error, caller } });
     from = at + 1;
   }
-  return [...runs, ...toRuns(arrivals.slice(from))];
+  runs.push(...toRuns(arrivals.slice(from)));
+  if (arrivals[0]?.fingerprint === undefined) return runs;
+  const fingerprints = arrivals.map(({ fingerprint }) => fingerprint);
+  return runs.map((run) => ({ ...run, fingerprints: fingerprints.splice(0, run.count).join(' ') }));
 }
 
 /** Gives the times until which a worker may deliver a chunk. They are on the clock of Sheaf's tasks. */
 export class Permits {
   #offsetMs = 0;
 
-  constructor(private readonly lengthMs: number) {}
-
-  next(): number {
-    return Date.now() + this.#offsetMs + this.lengthMs;
+  /** A permit that lasts this long from now. */
+  next(lengthMs: number): number {
+    return Date.now() + this.#offsetMs + lengthMs;
   }
 
   /** Follows Redis's clock. Any permit is safe, but one that has already run out gets nothing delivered. */

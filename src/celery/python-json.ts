@@ -8,6 +8,7 @@ const MAY_BE_WIDER = /\d{16}|NaN|Infinity|__type__/;
 // Text is matched so that what is inside it is passed over. Its closing quote is optional to keep the scan linear.
 const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"?|NaN|-?Infinity|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?/g;
 const INTEGER = /^-?\d+$/;
+const SMALL_INTEGER = /^-?\d{1,15}$/;
 // Python's own limit. The cost of reading an integer grows faster than its length.
 const MAX_DIGITS = 4_300;
 
@@ -20,12 +21,29 @@ export function parsePython(text: string): unknown {
   return JSON.parse(text.replace(TOKEN, tagWideNumber), (_key, value) => (isTagged(value) ? untag(value) : value));
 }
 
+/** A number as Python spelt it. In JavaScript, `1.0` would become `1`, which Python reads as another type. */
+export class Numeral {
+  constructor(readonly text: string) {}
+
+  valueOf(): number {
+    return Number(this.text);
+  }
+}
+
+/** Reads JSON that is on its way from Python to Python, so that `formatPython` gives the same values back. */
+export function parseVerbatim(text: string): unknown {
+  const tagged = text.replace(TOKEN, (token) => (token[0] === '"' || SMALL_INTEGER.test(token) ? token : tag(token)));
+  if (tagged.length === text.length) return JSON.parse(text);
+  return JSON.parse(tagged, (_key, value) => (value?.__type__ === NUMBER_TAG ? new Numeral(value.__value__) : value));
+}
+
 /** Writes a value, of the kinds that Sheaf stores, as JSON that Python reads exactly. */
 export function formatPython(value: unknown): string {
   if (value === undefined || value === null) return 'null';
   if (typeof value === 'number') return formatNumber(value);
   if (typeof value === 'bigint') return String(value);
   if (typeof value !== 'object') return JSON.stringify(value);
+  if (value instanceof Numeral) return value.text;
   if (types.isDate(value)) return `"${formatTime(value)}"`;
   if (types.isUint8Array(value)) {
     return JSON.stringify({ __type__: 'base64', __value__: Buffer.from(value).toString('base64') });
@@ -36,7 +54,7 @@ export function formatPython(value: unknown): string {
 }
 
 /** Celery 5.2 reads ".999Z" as 999 microseconds, so a time has six digits and a spelt-out offset. */
-function formatTime(time: Date): string {
+export function formatTime(time: Date): string {
   return time.toISOString().replace('Z', '000+00:00');
 }
 
@@ -51,7 +69,11 @@ function tagWideNumber(token: string): string {
   const isWide = INTEGER.test(token) ? !Number.isSafeInteger(Number(token)) : !Number.isFinite(Number(token));
   if (!isWide) return token;
   if (token.replace('-', '').length > MAX_DIGITS) throw new RangeError(`a number has over ${MAX_DIGITS} digits`);
-  return `{"__type__":"${NUMBER_TAG}","__value__":"${token}"}`;
+  return tag(token);
+}
+
+function tag(number: string): string {
+  return `{"__type__":"${NUMBER_TAG}","__value__":"${number}"}`;
 }
 
 interface Tagged {

@@ -3,13 +3,13 @@ import { KEYS } from '../store/format.js';
 import { outboxPage } from '../store/scripts.js';
 import type { TaskStore } from '../store/task-store.js';
 import type { ServiceContext } from '../worker/worker.js';
-import type { Backend } from './backend.js';
+import type { Dispatcher } from './dispatcher.js';
 
 const SWEEP_MS = 5_000;
 
 /**
- * Carries outcomes from the tasks' outboxes to Celery's backend. An outcome is put in its outbox as it is settled, and
- * leaves only once the backend has it, so any worker can finish what another began.
+ * Carries outcomes from the tasks' outboxes to Celery. An outcome is put in its outbox as it is settled, and leaves
+ * only once all that it causes is done, so any worker can finish what another began.
  */
 export class Relay {
   readonly #pumps = new Map<string, Pump>();
@@ -20,12 +20,10 @@ export class Relay {
 
   constructor(
     private readonly context: ServiceContext,
-    private readonly backend: Backend,
+    private readonly dispatcher: Dispatcher,
   ) {}
 
   async start(): Promise<void> {
-    // The outcomes can wait for the backend, so the worker starts without it.
-    this.backend.server.connect().catch(this.context.onError);
     await this.listen();
     await this.#sweep();
     this.#sweeper = setInterval(() => this.#sweep().catch(() => {}), SWEEP_MS);
@@ -75,7 +73,7 @@ export class Relay {
         waitMs,
       } = await store.run(outboxPage, { ofCallbacks: false, worker: this.context.workerId, delivered });
       if (!stamp) return waitMs ?? Infinity;
-      await this.backend.store({ stamp, outcomes: messages });
+      await this.dispatcher.dispatch({ task: store.name, stamp, outcomes: messages });
       delivered = stamp;
       return 0;
     }, this.context.onError);

@@ -12,10 +12,18 @@ const DELIVERY = {
     /** How many of the chunk's messages for this task come before these. */
     from: number,
     maxWaiting: optional(number),
-    runs: rows({ ...RUN, rejection: optional(json<{ error: StoredError; callers: readonly string[] }>()) }),
+    /** All are admitted, even past `maxWaiting`. */
+    overfills: flag,
+    resultMs: number,
+    runs: rows({
+      ...RUN,
+      rejection: optional(json<{ error: StoredError; caller: string | undefined }>()),
+      /** One for each line, separated by spaces. */
+      fingerprints: optional(text),
+    }),
   },
-  /** How many of the chunk's messages the task has by now, from this worker or another. */
-  reply: { count: number, nowMs: number },
+  /** `count` is how many of the chunk's messages the task has by now, from this worker or another. */
+  reply: { count: number, nowMs: number, isFull: flag },
 };
 
 export const deliver = script('celery-deliver', { ...DELIVERY, addsWork: true });
@@ -24,6 +32,26 @@ export const deliverWhenFull = script('celery-deliver-forced', DELIVERY);
 export const retire = script('celery-retire', {
   entry: 'deliver.retire',
   args: { chunk: text, lastPermitMs: number },
+  reply: {},
+});
+
+/** Lets the marks and fingerprints of chunks from RabbitMQ go. */
+export const retireSeen = script('celery-retire-seen', {
+  entry: 'seen.retire',
+  args: { inMs: number, chunks: list() },
+  reply: {},
+});
+
+export const findRoom = script('celery-find-room', {
+  entry: 'deliver.findRoom',
+  addsWork: true,
+  args: { maxWaiting: optional(number) },
+  reply: { hasRoom: flag },
+});
+
+export const revokeAll = script('celery-revoke', {
+  entry: 'revokes.add',
+  args: { resultMs: number, ids: list() },
   reply: {},
 });
 
@@ -69,12 +97,46 @@ export const renew = script('celery-renew', {
   reply: { isUnderWay: flag },
 });
 
+export const findList = script('celery-find-list', {
+  entry: 'chunks.findList',
+  keys: { lists: list() },
+  args: {},
+  reply: { name: optional(text) },
+});
+
+/** The keys are each message's list and then its mark. */
+export const pushOnce = script('celery-push', {
+  entry: 'push.once',
+  keys: { listsAndMarks: list() },
+  args: { markMs: number, messages: list() },
+  reply: {},
+});
+
 export const storeResults = script('celery-store', {
   entry: 'backend.store',
   addsWork: true,
   keys: { resultKeys: list() },
   args: { resultMs: number, stamp: number, results: list() },
   reply: {},
+});
+
+/** Celery's keys for a chord: its parts, its size, what was added to that, and its tree. The last is Sheaf's own. */
+export const CHORD = { parts: text, size: text, added: text, tree: text, closer: text };
+
+export const returnParts = script('celery-return-parts', {
+  entry: 'chords.returnParts',
+  addsWork: true,
+  keys: CHORD,
+  args: { resultMs: number, rows: rows({ name: text, index: text, start: text, member: text }) },
+  /** If one of these parts was the last, its name, and what the chord has. */
+  reply: { closer: optional(text), isUnordered: flag, tree: optional(text), members: optional(list<Buffer>()) },
+});
+
+export const hasPart = script('celery-has-part', {
+  entry: 'chords.hasPart',
+  keys: CHORD,
+  args: { index: text, start: text },
+  reply: { isReturned: flag },
 });
 
 export const tryWriting = script('celery-try-writing', {

@@ -36,9 +36,14 @@ export class CeleryServer {
   ): Promise<Values<Reply>> {
     const names = encode(script.keys ?? {}, keys, []);
     const words = encode(script.args, args, [sourceOf(script), names.length, ...names]);
-    const replying = this.#connection.request((client) => client.callBuffer('eval', words));
-    const reply = await this.#explain(replying).catch((error) => Promise.reject(locate(error, script)));
+    const replying = this.request((client) => client.callBuffer('eval', words));
+    const reply = await replying.catch((error) => Promise.reject(locate(error, script)));
     return decode(script.reply, reply);
+  }
+
+  /** Runs a command that is safe to run twice. */
+  request<T>(command: (client: Client) => Promise<T>): Promise<T> {
+    return this.#explain(this.#connection.request(command));
   }
 
   /**

@@ -1,21 +1,28 @@
 import type { Definition } from '../batch/definition.js';
+import { HIGH, LOW } from '../batch/priority.js';
 import type { Service, ServiceContext } from '../worker/worker.js';
+import type { Rules } from './arrival.js';
 import { Backend } from './backend.js';
+import { Dispatcher } from './dispatcher.js';
 import { Permits } from './hand-over.js';
 import { Intake } from './intake.js';
 import type { CelerySettings } from './options.js';
-import { CeleryQueue } from './queue.js';
+import { RabbitTransport } from './rabbitmq/transport.js';
+import { RedisTransport } from './redis/transport.js';
 import { Relay } from './relay.js';
+import { Revokes } from './revokes.js';
 import { CeleryServer } from './server.js';
+import type { Transport } from './transport.js';
 
 // Within the few seconds that a service has. What is cut short is finished by another worker.
 const STOP_MS = 2_500;
 
-/** Takes messages from Celery's queues, and gives their outcomes to its backend, for as long as a worker runs. */
+/** Takes messages from Celery's queues, and gives their outcomes back to Celery, for as long as a worker runs. */
 export class CeleryService implements Service {
-  readonly #broker: CeleryServer;
-  readonly #backend: CeleryServer | undefined;
-  readonly #relay: Relay | undefined;
+  readonly #transport: Transport;
+  readonly #backend: Backend | undefined;
+  readonly #relay: Relay;
+  readonly #revokes: Revokes;
   #intakes: Intake[] = [];
 
   /** @param definitions All of the app's tasks. A worker passes on the messages of those that it does not serve too. */
@@ -24,50 +31,76 @@ export class CeleryService implements Service {
     private readonly definitions: ReadonlyMap<string, Definition>,
     private readonly context: ServiceContext,
   ) {
+    const { broker, backend } = settings;
     const own = context.broker.settings;
-    this.#broker = new CeleryServer('broker', settings.broker, own);
-    this.#backend = settings.backend && new CeleryServer('backend', settings.backend, own);
-    this.#relay =
-      this.#backend && new Relay(context, new Backend(this.#backend, settings.backendKeyPrefix, own.resultExpiresMs));
+    this.#transport =
+      broker.kind === 'rabbitmq'
+        ? new RabbitTransport(broker, settings, context)
+        : new RedisTransport(broker, settings, context);
+    this.#backend =
+      typeof backend === 'object'
+        ? new Backend(new CeleryServer('backend', backend, own), settings.backendKeyPrefix, own.resultExpiresMs)
+        : undefined;
+    const dispatcher = new Dispatcher({
+      settings,
+      transport: this.#transport,
+      backend: this.#backend,
+      defines: (task) => definitions.has(task),
+      onError: context.onError,
+    });
+    this.#relay = new Relay(context, dispatcher);
+    this.#revokes = new Revokes(context, () => [...definitions.keys()]);
   }
 
   get isBusy(): boolean {
-    return this.#intakes.some((intake) => intake.isBusy);
+    return this.#transport.isBusy || this.#intakes.some((intake) => intake.isBusy);
   }
 
   async start(): Promise<void> {
-    await this.#broker.connect();
-    await this.#relay?.start();
+    const { onError } = this.context;
+    await this.#transport.start();
+    // The worker starts without the backend, for which outcomes can wait, and without revokes if they are denied it.
+    this.#backend?.server.connect().catch(onError);
+    await this.#transport.listen((received) => this.#revokes.hear(received)).catch(onError);
+    await this.#relay.start();
     this.#intakes = this.settings.queues.map((name) => this.#startIntake(name));
   }
 
-  async refresh(): Promise<void> {
-    await this.#relay?.listen();
+  refresh(): Promise<void> {
+    return this.#relay.listen();
   }
 
   async stop(): Promise<void> {
     const close = (): void => {
-      this.#broker.close();
-      this.#backend?.close();
+      this.#transport.close();
+      this.#backend?.server.close();
     };
     const timer = setTimeout(close, STOP_MS);
-    await Promise.all([...this.#intakes.map((intake) => intake.stop()), this.#relay?.stop()]);
+    await Promise.all([...this.#intakes.map((intake) => intake.stop()), this.#revokes.stop(), this.#relay.stop()]);
+    await this.#transport.stop();
     clearTimeout(timer);
     close();
   }
 
-  #startIntake(name: string): Intake {
-    const { broker, workerId, leaseMs, onError } = this.context;
-    const { keyPrefix } = this.settings;
-    const base = `${keyPrefix}${broker.settings.prefix}:celery:${name}:`;
-    const context = {
-      broker,
-      queue: new CeleryQueue(this.#broker, keyPrefix + name, base, workerId),
-      permits: new Permits(leaseMs),
-      hasBackend: this.#relay !== undefined,
-      defined: (task: string) => this.definitions.get(task),
-      onRejected: (task: string) => this.#relay?.wake(task),
+  #startIntake(queue: string): Intake {
+    return new Intake(this.#transport, {
+      ...this.context,
+      rules: this.#rulesFor(queue),
+      permits: new Permits(),
+      defined: (task) => this.definitions.get(task),
+      leastMaxWaiting: () => Math.min(...Array.from(this.definitions.values(), (task) => task.maxWaiting ?? Infinity)),
+      onRejected: (task) => this.#relay.wake(task),
+    });
+  }
+
+  #rulesFor(queue: string): Rules {
+    const { backend, resultExtended, defaultPriority } = this.settings;
+    const usual = this.#transport.placeOf(defaultPriority);
+    const rankOf = (priority: number): number | undefined => {
+      const place = this.#transport.placeOf(priority);
+      if (place === usual) return undefined;
+      return place < usual ? HIGH : LOW;
     };
-    return new Intake(context, this.settings.broker, onError);
+    return { queue, backend: typeof backend === 'object' ? 'redis' : backend, resultExtended, rankOf };
   }
 }

@@ -74,6 +74,10 @@ export const KEYS = {
 
   receipt: 'receipt:',
   celeryChunk: 'celery-chunk:',
+  celerySeen: 'celery-seen',
+  celerySeenIn: 'celery-seen:',
+  celerySeenEnds: 'celery-seen-ends',
+  celeryRevoked: 'celery-revoked',
   meter: 'meter',
   keyMeter: 'meter:',
   keyLimits: 'key-limits',

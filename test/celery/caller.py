@@ -7,6 +7,7 @@ import sys
 from celery import Celery
 from redis import ResponseError
 from redis.client import PubSub
+from steps import define
 
 
 def read_past_nosub(self, *args, read=PubSub.parse_response, **kwargs):
@@ -35,7 +36,7 @@ def outcome(result):
         return f"{type(error).__module__}.{type(error).__name__}: {error}"
 
 
-scope = {"connect": connect, "outcome": outcome}
+scope = {"connect": connect, "outcome": outcome, "define": define}
 exec("from celery import chain, chord, group; from datetime import *; from decimal import Decimal; from uuid import UUID", scope)
 
 for line in sys.stdin:

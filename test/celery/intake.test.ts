@@ -15,7 +15,17 @@ describe('options', () => {
     [{ broker }, /give queues/],
     [{ broker, queues: [] }, /queues must be a list/],
     [{ broker, queues: ['q'], result_backend: broker }, /Did you mean "backend"/],
-    [{ broker: 'amqp://:secret@127.0.0.1', queues: ['q'] }, /celery.broker: the URL must start with redis/],
+    [{ broker: 'sqs://:secret@127.0.0.1', queues: ['q'] }, /celery.broker: the URL must start with redis.* or amqp/],
+    [{ broker, backend: 'amqp://:secret@127.0.0.1', queues: ['q'] }, /celery.backend: the URL must start .* or rpc/],
+    [{ broker: 'amqp://me:secret/x@127.0.0.1', queues: ['q'] }, /is malformed/],
+    [{ broker: 'amqp://me:secret%@127.0.0.1', queues: ['q'] }, /stray %/],
+    [{ broker: 'amqp://:secret@127.0.0.1?ssl_cert_reqs=none', queues: ['q'] }, /must start with .*amqps/],
+    [{ broker: 'amqps://:secret@127.0.0.1?ssl_ca_certs=/absent', queues: ['q'] }, /cannot be read \(ENOENT/],
+    [{ broker: `amqp://127.0.0.1;${broker}`, queues: ['q'] }, /RabbitMQ servers only/],
+    [{ broker: `${broker};${broker}`, queues: ['q'] }, /only if they are Sentinels/],
+    [{ broker: 'sentinel://:secret@127.0.0.1', queues: ['q'] }, /give transportOptions.masterName/],
+    [{ broker, queues: ['q'], routes: { a: { queue: 'b' } } }, /maps task names to queue names/],
+    [{ broker, queues: ['q'], transportOptions: { priority_steps: [0] } }, /Did you mean "prioritySteps"/],
     [{ broker, backend: { cluster: [broker] }, queues: ['q'] }, /celery.backend cannot be a Cluster/],
   ])('%j is refused, without its password', (option, reason) => {
     const make = () => new App({ broker, celery: option });

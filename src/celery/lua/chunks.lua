@@ -100,4 +100,14 @@ function M.renew(args)
   return { isUnderWay = state.id == args.chunk }
 end
 
+-- Gives the first of some keys that is a list.
+function M.findList(args)
+  if call('EXISTS', unpack(args.lists)) == 0 then return {} end
+  for _, key in ipairs(args.lists) do
+    local length = redis.pcall('LLEN', key)
+    if type(length) == 'number' and length > 0 then return { name = key } end
+  end
+  return {}
+end
+
 return M

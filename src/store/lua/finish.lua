@@ -128,12 +128,10 @@ function M.superseded(request)
   return dropped(request, { json = json }, (task.rule() or {}).ignoreResult)
 end
 
--- Keeps a message that was never admitted as a dead letter, and tells its callers outside Sheaf why.
-function M.refuse(text, error, callers)
+-- Keeps a message that was never admitted as a dead letter. `caller` is a line under which the outbox says why.
+function M.refuse(text, error, caller)
   letters.add({ line = text, readyAt = task.wall, offset = 0 }, { error = error })
-  for _, caller in ipairs(callers) do
-    outbox.add(caller .. '\t', results.head('F', 0) .. error.json)
-  end
+  if caller then outbox.add(caller, results.head('F', 0) .. error.json) end
   history.add('failed', 1)
 end
 

@@ -1,5 +1,5 @@
-import type { Address } from '../broker/address.js';
-import { Connection } from '../broker/connection.js';
+import type { Address } from '../../broker/address.js';
+import { Connection } from '../../broker/connection.js';
 
 const BLOCK_MS = 5_000;
 const RETRY_MS = 500;

@@ -1,0 +1,49 @@
+-- These run on Celery's result backend, beside Python workers that return other parts of the same chord. A part is a
+-- member of a sorted set, scored by its index, and whoever adds the last one sends the body.
+local M = {}
+local call = redis.call
+
+-- Without `result_chord_ordered`, Python keeps the parts in a list.
+local function isUnordered(args)
+  return type(redis.pcall('ZCARD', args.parts)) ~= 'number'
+end
+
+-- Celery counts members, so a second outcome for one id would count as another part. `start` is how a member of that
+-- id begins.
+local function isReturned(args, part)
+  for _, member in ipairs(call('ZRANGE', args.parts, part.index, part.index, 'BYSCORE')) do
+    if member:sub(1, #part.start) == part.start then return true end
+  end
+  return false
+end
+
+function M.hasPart(args)
+  return { isReturned = not isUnordered(args) and isReturned(args, args) }
+end
+
+-- The name of the outcome that brought the last part is kept. So that outcome gets the same reply if it is delivered
+-- again after a crash, and a later outcome of the same request does not.
+function M.returnParts(args)
+  local isList = isUnordered(args)
+  local size = tonumber(call('GET', args.size))
+  size = size and size + (tonumber(call('GET', args.added)) or 0)
+  for _, part in ipairs(args.rows) do
+    local isNew = not isList and not isReturned(args, part) and call('ZADD', args.parts, part.index, part.member)
+    if isList or (isNew and call('ZCARD', args.parts) == size) then call('SET', args.closer, part.name, 'NX') end
+  end
+  for _, key in ipairs({ args.parts, args.size, args.added, args.closer }) do
+    -- Only ever longer, since Celery may keep its results for more time than Sheaf.
+    if call('PEXPIRE', key, args.resultMs, 'NX') == 0 then call('PEXPIRE', key, args.resultMs, 'GT') end
+  end
+
+  local closer = call('GET', args.closer)
+  for _, part in ipairs(args.rows) do
+    if part.name == closer then
+      local members = isList and {} or call('ZRANGE', args.parts, '0', '-1')
+      return { closer = closer, isUnordered = isList, tree = call('GET', args.tree), members = members }
+    end
+  end
+  return {}
+end
+
+return M

@@ -1,0 +1,95 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { Channel, ConsumeMessage } from 'amqplib';
+import type { Link } from './link.js';
+
+const [QUIET_MS, LONGEST_DRAIN_MS, DRAIN_POLL_MS] = [150, 1_000, 5];
+
+/** A channel that reads one queue. When it closes, RabbitMQ takes back what was not acknowledged, and its owner opens another. */
+export class Consumer {
+  /** What has come, oldest first. The owner removes what it has dealt with. */
+  readonly inbox: ConsumeMessage[] = [];
+  isOpen = true;
+  /** How many unacknowledged messages RabbitMQ may send. It is 0 while it sends none. */
+  prefetch = 0;
+  #tag: string | undefined;
+  /** When a message last came or was acknowledged. */
+  #activeAtMs = -Infinity;
+
+  private constructor(
+    readonly channel: Channel,
+    private readonly wake: () => void,
+  ) {
+    // A quorum queue may still deliver after it has confirmed a cancel, for which amqplib would close the channel.
+    channel.removeAllListeners('delivery').on('delivery', (message) => this.#receive(message));
+    channel.on('close', () => {
+      this.isOpen = false;
+      this.inbox.length = 0;
+      // Before it has started, the owner hears of this as an error, and should not try again at once.
+      if (this.prefetch > 0) wake();
+    });
+  }
+
+  /** @param wake Called when a message has come, or the channel has closed. */
+  static async open(link: Link, wake: () => void): Promise<Consumer> {
+    return new Consumer(await link.channel(), wake);
+  }
+
+  /** Starts the flow of messages, or changes its prefetch. */
+  async start(queue: string, prefetch: number): Promise<void> {
+    await this.pause();
+    // For each consumer. A quorum queue refuses a prefetch for the whole channel.
+    await this.channel.prefetch(prefetch, false);
+    this.#tag = (await this.channel.consume(queue, (message) => this.#receive(message))).consumerTag;
+    this.prefetch = prefetch;
+  }
+
+  /** Stops the flow. What has come can still be acknowledged, so nothing is redelivered. */
+  async pause(): Promise<void> {
+    const tag = this.#tag;
+    if (!tag) return;
+    await this.#drain(tag);
+    this.#tag = undefined;
+    this.prefetch = 0;
+    await this.channel.cancel(tag);
+    // The last deliveries come before this reply.
+    await this.ping();
+  }
+
+  /** Acknowledges the first messages of the inbox, and gives them. */
+  ack(count: number): ConsumeMessage[] {
+    const done = this.inbox.splice(0, count);
+    const last = done.at(-1);
+    if (last) this.channel.ack(last, true);
+    this.#activeAtMs = performance.now();
+    return done;
+  }
+
+  /** Resolves if the channel is open at RabbitMQ's end too. The call changes nothing for a consumer that has started. */
+  async ping(): Promise<void> {
+    await this.channel.prefetch(1, false);
+  }
+
+  async close(): Promise<void> {
+    await this.channel.close().catch(() => {});
+  }
+
+  /**
+   * A quorum queue takes back what is on its way when a consumer is cancelled, and counts that as a redelivery. So this
+   * waits until the prefetch is used up, or nothing more is coming.
+   */
+  async #drain(tag: string): Promise<void> {
+    const givesUpAtMs = performance.now() + LONGEST_DRAIN_MS;
+    const isUsedUp = (): boolean =>
+      this.inbox.filter(({ fields }) => fields.consumerTag === tag).length >= this.prefetch;
+    while (!isUsedUp() && performance.now() < Math.min(this.#activeAtMs + QUIET_MS, givesUpAtMs)) {
+      await sleep(DRAIN_POLL_MS);
+    }
+  }
+
+  #receive(message: ConsumeMessage | null): void {
+    this.#activeAtMs = performance.now();
+    // RabbitMQ has cancelled the consumer: the queue was deleted, its node went down, or an acknowledgement was late.
+    if (!message) void this.close();
+    else if (this.inbox.push(message) === 1) this.wake();
+  }
+}

@@ -1,0 +1,96 @@
+import { hash, randomBytes } from 'node:crypto';
+import type { ConsumeMessage } from 'amqplib';
+import { Pump } from '../../batch/pump.js';
+import type { ServiceContext } from '../../worker/worker.js';
+import { SENT_MS } from '../transport.js';
+import { Consumer } from './consumer.js';
+import { fromBroker, type Link } from './link.js';
+
+const PREFETCH = 100;
+
+// A rejected message goes to the queue that its routing key names, and stays here until that queue has it.
+const ARGUMENTS = {
+  'x-queue-type': 'quorum',
+  'x-dead-letter-exchange': '',
+  'x-dead-letter-strategy': 'at-least-once',
+  'x-overflow': 'reject-publish',
+};
+
+/**
+ * Lets each step of a workflow through to Celery once. A worker that dies while it publishes cannot know whether
+ * RabbitMQ has the message, so another publishes it again, and Python would run both.
+ *
+ * So steps are published to a queue of Sheaf's own, each copy with a random token. Redis notes the first token that is
+ * read for each name. That copy is rejected, which makes RabbitMQ itself move it to its real queue, and any other is
+ * dropped. A worker that dies in between leaves the copy where it is, with the same token.
+ */
+export class Gate {
+  readonly #pump: Pump;
+  #consumer: Consumer | undefined;
+  #opening: Promise<Consumer> | undefined;
+
+  /** @param name That of its exchange and its queue. */
+  constructor(
+    private readonly link: Link,
+    readonly name: string,
+    private readonly context: ServiceContext,
+  ) {
+    this.#pump = new Pump((isStopping) => this.#step(isStopping).catch(fromBroker), context.onError);
+  }
+
+  get isBusy(): boolean {
+    return (this.#consumer?.inbox.length ?? 0) > 0;
+  }
+
+  /** The `messageId` for a new copy of a step. */
+  static label(name: string): string {
+    return `${hash('sha1', name, 'base64url')} ${randomBytes(6).toString('base64url')}`;
+  }
+
+  /** Resolves once the gate exists, and this worker reads it. */
+  async open(): Promise<Consumer> {
+    if (this.#consumer?.isOpen) return this.#consumer;
+    this.#opening ??= this.#declare().finally(() => {
+      this.#opening = undefined;
+    });
+    return this.#opening;
+  }
+
+  /** Lets through what is waiting. */
+  stop(): Promise<void> {
+    return this.#pump.stop();
+  }
+
+  async #declare(): Promise<Consumer> {
+    const consumer = await Consumer.open(this.link, () => this.#pump.wake());
+    await consumer.channel.assertExchange(this.name, 'fanout', { durable: true });
+    await consumer.channel.assertQueue(this.name, { durable: true, arguments: ARGUMENTS });
+    await consumer.channel.bindQueue(this.name, this.name, '');
+    await consumer.start(this.name, PREFETCH);
+    this.#consumer = consumer;
+    return consumer;
+  }
+
+  async #step(isStopping: boolean): Promise<number> {
+    if (isStopping && !this.#consumer?.isOpen) return Infinity;
+    const { channel, inbox } = await this.open();
+    const isWaiting = isStopping && (await channel.checkQueue(this.name)).messageCount > 0;
+    if (inbox.length === 0) return isWaiting ? 0 : Infinity;
+    const copies = [...inbox];
+    const areFirst = await Promise.all(copies.map((copy) => this.#isFirst(copy)));
+    for (const [at, copy] of copies.entries()) {
+      if (areFirst[at]) channel.reject(copy, false);
+      else channel.ack(copy);
+    }
+    inbox.splice(0, copies.length);
+    return 0;
+  }
+
+  async #isFirst({ properties }: ConsumeMessage): Promise<boolean> {
+    const { connection, settings } = this.context.broker;
+    const [name, token = ''] = String(properties.messageId).split(' ');
+    const key = `${settings.prefix}:celery:sent:${name}`;
+    const first = await connection.request((client) => client.set(key, token, 'PX', SENT_MS, 'NX', 'GET'));
+    return (first ?? token) === token;
+  }
+}

@@ -1,0 +1,196 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import fc from 'fast-check';
+import { describe, expect, onTestFinished, test } from 'vitest';
+import { baseOf, keysOf, range, startWorker, testPrefix } from '../support/harness.js';
+import { makeFleet } from './fleet.js';
+import { basic, message, numbered, proxyTo, proxyToRabbit, useRabbit, useServers } from './support.js';
+
+const rabbit = useRabbit();
+const servers = useServers(rabbit);
+const { sheaf, serveEcho } = servers;
+
+const QUORUM = { 'x-queue-type': 'quorum' };
+const queueState = () => rabbit.channel.checkQueue(testPrefix());
+
+async function redeclare(args) {
+  await rabbit.channel.deleteQueue(testPrefix());
+  await rabbit.channel.assertQueue(testPrefix(), { arguments: args });
+}
+
+/** A worker that moves messages, and leaves running them to others. */
+async function startMover(celeryOptions = {}, appOptions = {}) {
+  const app = servers.app(celeryOptions, appOptions);
+  app.batches('echo', {});
+  app.task('other', {}, () => {});
+  await startWorker(app);
+  return app;
+}
+
+/** Shows that nothing more is on its way, by sending one message after the rest. */
+async function expectOnce(task, count) {
+  await expect.poll(() => task.seen.length).toBeGreaterThanOrEqual(count);
+  await servers.push(...numbered(1, count));
+  await expect.poll(task.values).toContain(count);
+  expect(task.values().toSorted((a, b) => a - b)).toEqual(range(count + 1));
+}
+
+describe('redelivery', () => {
+  test.each([
+    ['classic', {}],
+    ['quorum', QUORUM],
+  ])('a lost acknowledgement adds nothing, even once the requests have ended: %s', async (_type, args) => {
+    await redeclare(args);
+    await servers.push(...numbered(5), message({ id: 'broken', body: '?' }));
+    const proxy = await proxyToRabbit(rabbit);
+    const held = proxy.holdBack(basic('ack'));
+    const task = await serveEcho({}, servers.app({ broker: proxy.url }));
+    await held;
+    await expect.poll(() => task.stats()).toMatchObject({ waiting: 0, running: 0, dead: 1 });
+    proxy.cut();
+    await expectOnce(task, 5);
+    expect(await task.stats()).toMatchObject({ dead: 1 });
+  });
+
+  test("a frozen worker's first delivery adds nothing after the redelivery", async () => {
+    const [toSheaf, toRabbit] = [await proxyTo(sheaf), await proxyToRabbit(rabbit)];
+    await servers.push(...numbered(5));
+    const holding = toSheaf.holdBack('celery-deliver');
+    await startMover({ broker: toRabbit.url }, { broker: toSheaf.url, sendTimeout: 0.5 });
+    const held = await holding;
+    toSheaf.refuse();
+    toRabbit.refuse();
+    const task = await serveEcho();
+    await expect.poll(task.values).toEqual(range(5));
+    await held.deliver();
+    await expectOnce(task, 5);
+  });
+
+  test('a lost reply from Redis adds nothing', async () => {
+    const proxy = await proxyTo(sheaf);
+    const dropped = proxy.dropReply('celery-deliver');
+    await servers.push(...numbered(5));
+    await startMover({}, { broker: proxy.url });
+    await dropped;
+    await expectOnce(await serveEcho(), 5);
+  });
+
+  test('fingerprints go once their time is up', async () => {
+    const seen = () => sheaf.client.hlen(`${baseOf('echo')}celery-seen`);
+    const serveSome = async (count, from) => {
+      const task = await serveEcho();
+      await servers.push(...numbered(count, from));
+      await expect.poll(() => task.seen.length).toBe(count);
+      await task.app.close();
+    };
+    await serveSome(1, 0);
+    expect(await seen()).toBe(1);
+    await sheaf.client.hset(`${baseOf('echo')}meta`, 'clockShiftMs', 3_601_000);
+    await serveSome(1, 1);
+    expect(await seen()).toBe(1);
+    expect((await keysOf(sheaf, 'echo')).filter((key) => /^celery-(chunk|seen):/.test(key))).toHaveLength(2);
+  });
+
+  test('a consumer that RabbitMQ cancels starts again', async () => {
+    const task = await serveEcho();
+    await expect.poll(queueState).toMatchObject({ consumerCount: 1 });
+    await redeclare(QUORUM);
+    await servers.push(...numbered(5));
+    await expectOnce(task, 5);
+  });
+});
+
+describe('back-pressure', () => {
+  // RabbitMQ drops a message of this queue instead of redelivering it.
+  const NO_REDELIVERY = { ...QUORUM, 'x-delivery-limit': 0 };
+
+  test('at maxWaiting, messages stay in RabbitMQ, and none is redelivered even across a restart of the worker', async () => {
+    await redeclare(NO_REDELIVERY);
+    const first = await serveEcho({ maxWaiting: 50, flushEvery: 10 });
+    await first.pause();
+    await servers.push(...numbered(600));
+    await expect.poll(async () => (await first.stats()).waiting).toBeGreaterThanOrEqual(50);
+    await expect.poll(queueState).toMatchObject({ consumerCount: 0 });
+    const accounted = async () => (await first.stats()).waiting + (await queueState()).messageCount;
+    await expect.poll(accounted).toBe(600);
+    expect((await first.stats()).waiting).toBeLessThanOrEqual(150);
+    await first.app.close();
+
+    const task = await serveEcho({ maxWaiting: 50, flushEvery: 10 });
+    await task.resume();
+    await expect.poll(task.values).toEqual(range(600));
+    expect(task.app.logged).toEqual([]);
+  });
+
+  test("while Sheaf's Redis is full, likewise", async () => {
+    await redeclare(NO_REDELIVERY);
+    const setLimit = (bytes) => sheaf.client.config('SET', 'maxmemory', bytes);
+    const task = await serveEcho();
+    await expect.poll(queueState).toMatchObject({ consumerCount: 1 });
+    onTestFinished(() => setLimit(0));
+    await setLimit(1);
+    await servers.push(...numbered(300));
+    await expect.poll(queueState).toMatchObject({ consumerCount: 0 });
+    expect((await queueState()).messageCount).toBeGreaterThan(250);
+    await setLimit(0);
+    await expect.poll(task.values).toEqual(range(300));
+  });
+});
+
+test('a step is sent once if its worker vanishes as it lets the step through', async () => {
+  const [queue, proxy] = [`${testPrefix()}-next`, await proxyToRabbit(rabbit)];
+  await servers.declare(queue);
+  const chained = (id) =>
+    message({ id, body: JSON.stringify([[], {}, { chain: [{ task: 'next', options: { queue } }] }]) });
+  const held = proxy.holdBack(basic('reject'));
+  await serveEcho({}, servers.app({ broker: proxy.url }));
+  await servers.push(chained('first'));
+  await held;
+  proxy.refuse();
+  expect(await servers.queued(queue)).toBe(0);
+
+  await serveEcho();
+  await expect.poll(() => servers.queued(queue)).toBe(1);
+  await servers.push(chained('second'));
+  await expect.poll(() => servers.queued(queue)).toBeGreaterThan(1);
+  const parents = range(3).map(
+    async () => (await rabbit.channel.get(queue, { noAck: true })).properties?.headers.parent_id,
+  );
+  expect(await Promise.all(parents)).toEqual(['first', 'second', undefined]);
+});
+
+// SHEAF_RABBITMQ_MESSAGES=20000 runs it at full size.
+const TOTAL = Number(process.env.SHEAF_RABBITMQ_MESSAGES ?? 3_000);
+
+test(`of ${TOTAL} messages, with workers killed, connections cut and RabbitMQ killed, none is unaccounted for and none runs twice`, async () => {
+  const perRound = 1_000;
+  const rounds = TOTAL / perRound;
+  const proxy = await proxyToRabbit(rabbit);
+  const { startChild, expectAccounted } = makeFleet(servers, { ...servers.options(), broker: proxy.url });
+  // This one lives through it all, and must recover by itself.
+  await startChild();
+  const delaysMs = fc.sample(fc.noBias(fc.nat(250)), { seed: 14, numRuns: 2 * rounds });
+  for (const round of range(rounds)) {
+    const victim = await startChild();
+    const restarts = round % 7 === 1;
+    const killing = sleep(delaysMs.pop()).then(() => victim.kill('SIGKILL'));
+    const cutting = sleep(delaysMs.pop()).then(() => restarts || proxy.cut());
+    await servers.push(...numbered(perRound, round * perRound));
+    if (restarts) {
+      await rabbit.node.kill();
+      await rabbit.node.start();
+      await rabbit.connect();
+    }
+    await Promise.all([killing, cutting]);
+  }
+
+  const task = servers.app().taskNamed('echo');
+  const progress = async () => ({
+    queued: await servers.queued(),
+    results: (await servers.inBackend((multi) => multi.keys(`celery-task-meta-${testPrefix()}-*`))).length,
+    outbox: (await keysOf(sheaf, 'echo')).includes('outbox'),
+    ...(await task.stats()),
+  });
+  const done = { queued: 0, results: TOTAL, outbox: false, waiting: 0, running: 0 };
+  await expect.poll(progress, { timeout: 60_000, interval: 200 }).toMatchObject(done);
+  await expectAccounted(task, TOTAL);
+}, 600_000);

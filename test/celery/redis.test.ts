@@ -1,0 +1,108 @@
+import { describe, expect, test } from 'vitest';
+import { freePort } from '../../scripts/redis-server.js';
+import { ownTlsRedis } from '../support/certificate.js';
+import { startWorker, testPrefix } from '../support/harness.js';
+import { ownSentinel } from '../support/sentinel.js';
+import { ownRedis } from '../support/servers.js';
+import { describeCallers } from './callers.js';
+import { describeRejections } from './rejections.js';
+import { defineEcho, message, numbered, usePython, useServers } from './support.js';
+import { describeWorkflows } from './workflows.js';
+
+const servers = useServers();
+const python = usePython(servers);
+const { serveEcho } = servers;
+
+describeCallers(servers, python);
+describeRejections(servers, python);
+describeWorkflows(servers, python);
+
+describe('lists and keys', () => {
+  test('the priority lists are served in order', async () => {
+    await python('for priority in (9, 5, 0, 6, 2, 3): echo.apply_async([priority], priority=priority)');
+    const task = await serveEcho();
+    await expect.poll(task.values).toEqual([0, 2, 5, 3, 6, 9]);
+  });
+
+  test("the broker's key prefix is used as it is, and the backend's gains its separator", async () => {
+    await serveEcho({}, servers.app({ keyPrefix: 'pre:', backendKeyPrefix: 'results' }));
+    await python.configure('broker_transport_options={"global_keyprefix": "pre:"}');
+    const id = await python('echo.apply_async([1], priority=3).id');
+    await python(`app.backend.task_keyprefix = b"results_celery-task-meta-"`);
+    expect(await python(`app.AsyncResult("${id}").get(timeout=30)`)).toEqual([1]);
+  });
+
+  const GUIDE = 'broker_transport_options={"priority_steps": list(range(10)), "sep": ":"}';
+
+  test("the priority steps of Celery's routing guide are served", async () => {
+    await python.configure(GUIDE);
+    await python('results = [echo.apply_async([n], priority=n) for n in (5, 1, 0)]');
+    const transportOptions = { prioritySteps: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9], sep: ':' };
+    const task = await serveEcho({}, servers.app({ transportOptions }));
+    await expect.poll(task.values).toEqual([0, 1, 5]);
+    expect(task.app.logged).toEqual([]);
+  });
+
+  test('without the option, the worker names the list and the option', async () => {
+    await python.configure(GUIDE);
+    await python('echo.apply_async(priority=5).id');
+    const { app } = await serveEcho();
+    await expect.poll(() => app.logged.join()).toMatch(/list "test\d+:5".*celery.transportOptions/);
+  });
+
+  test("a header keeps any of Python's numbers", async () => {
+    const task = await serveEcho();
+    await python('echo.apply_async(headers={"big": 2**64, "odd": float("nan")}).get(timeout=30)');
+    expect(task.seen[0].headers).toEqual({ big: 2n ** 64n, odd: NaN });
+  });
+
+  test('a backend that is sharded behind one endpoint gets its results', async () => {
+    // One Cluster node that has every slot refuses keys of several slots as such a service does. Only INFO tells them apart.
+    const node = await ownRedis((server) => ['--cluster-enabled', 'yes', '--cluster-port', server.sparePort]);
+    await node.client.call('CLUSTER', 'ADDSLOTSRANGE', 0, 16383);
+    await expect.poll(() => node.client.call('CLUSTER', 'INFO')).toContain('cluster_state:ok');
+    await node.client.call('ACL', 'SETUSER', 'front', 'on', '>secret', '~*', '&*', '+@all', '-info');
+    await servers.push(...numbered(50));
+    const task = await serveEcho({}, servers.app({ backend: `redis://front:secret@127.0.0.1:${node.port}` }));
+    await expect.poll(() => node.client.dbsize()).toBe(50);
+    expect(task.app.logged.join()).not.toContain('CROSSSLOT');
+  });
+});
+
+describe("Celery's URLs", () => {
+  async function expectServed(broker, client, options = {}) {
+    const app = servers.app({ broker, backend: broker, ...options });
+    defineEcho(app);
+    await startWorker(app);
+    await client.lpush(testPrefix(), message({ id: 'by-url' }));
+    await expect.poll(() => client.get('celery-task-meta-by-url')).toContain('SUCCESS');
+    await app.close();
+    await client.del('celery-task-meta-by-url');
+  }
+
+  test('rediss:// takes the ssl_ parameters, and checks the certificate unless told not to', async () => {
+    const { port, client, certificate } = await ownTlsRedis(() => []);
+    const own = `ssl_certfile=${certificate.certFile}&ssl_keyfile=${certificate.certFile.replace(/pem$/, 'key')}`;
+    const url = `rediss://127.0.0.1:${port}/0?${own}&socket_timeout=5`;
+    await expectServed(
+      `${url}&ssl_cert_reqs=required&ssl_ca_certs=${encodeURIComponent(certificate.certFile)}`,
+      client,
+    );
+    await expectServed(`${url}&ssl_cert_reqs=CERT_NONE`, client);
+    await expect(serveEcho({}, servers.app({ broker: `${url}&ssl_cert_reqs=required` }))).rejects.toThrow(
+      /certificate/,
+    );
+  });
+
+  test.each(['redis+socket', 'socket'])('%s:// takes its database from virtual_host', async (scheme) => {
+    const { dir, client } = await ownRedis((server) => ['--unixsocket', `${server.dir}/socket`], { db: 3 });
+    await expectServed(`${scheme}://${dir}/socket?virtual_host=3`, client);
+  });
+
+  test('sentinel:// names several Sentinels, of which the first may be away', async () => {
+    const { master, sentinel } = await ownSentinel(1);
+    await master.client.select(2);
+    const urls = [await freePort(), sentinel.port].map((port) => `sentinel://127.0.0.1:${port}/2`);
+    await expectServed(urls.join(';'), master.client, { transportOptions: { masterName: 'main' } });
+  });
+});
