@@ -1,4 +1,5 @@
 import { Console } from 'node:console';
+import { withoutPasswords } from '../passwords.js';
 import { recordError, reviveError } from './errors.js';
 
 type Level = 'warn' | 'error';
@@ -18,7 +19,7 @@ const standardError: Logger = {
   error: (message) => console.error(`sheaf: ${message}`),
 };
 
-/** What every part of an app logs through. It hides passwords, and a logger that throws harms nothing. */
+/** What every part of an app logs through. It hides passwords, and a logger that throws or rejects harms nothing. */
 export class AppLogger implements Logger {
   /** Used while the app has no logger of its own. */
   fallback = standardError;
@@ -36,10 +37,12 @@ export class AppLogger implements Logger {
   #log(level: Level, message: string, details: Details | undefined): void {
     const line = withoutPasswords(message).replace(/\s*[\r\n]\s*/g, ' ');
     const safe = details?.error === undefined ? details : { ...details, error: safeCopy(details.error) };
+    const fallBack = (): void => standardError[level](line);
     try {
-      write(this.own ?? this.fallback, level, line, safe);
+      // A logger that sends its lines over the network may be async.
+      Promise.resolve(write(this.own ?? this.fallback, level, line, safe)).catch(fallBack);
     } catch {
-      standardError[level](line);
+      fallBack();
     }
   }
 }
@@ -48,23 +51,18 @@ export class AppLogger implements Logger {
 const PINO = Symbol.for('pino.serializers');
 
 /** Calls a logger in the way that makes it keep both the message and the stack. */
-function write(logger: Logger, level: Level, message: string, details: Details | undefined): void {
-  const call = (...args: unknown[]): void => Reflect.apply(logger[level], logger, args);
-  const { error, ...fields } = details ?? {};
-  if (!details) {
-    call(message);
-  } else if (PINO in logger) {
-    // pino drops what follows the message, and by default spells out an error only under `err`.
-    call({ ...fields, err: error }, message);
-  } else if ('transports' in logger && 'exceptions' in logger) {
-    // winston writes a nested error as `{}`, and drops the details if the message has something like `%d` in it.
-    call({ ...fields, message, ...(error instanceof Error && { stack: error.stack }) });
-  } else if (logger instanceof Console) {
-    // A `%d` in the message would use up the details.
-    call(message.replaceAll('%', '%%'), details);
-  } else {
-    call(message, details);
+function write(logger: Logger, level: Level, message: string, details: Details | undefined): unknown {
+  const call = (...args: unknown[]): unknown => Reflect.apply(logger[level], logger, args);
+  if (!details) return call(message);
+  const { error, ...fields } = details;
+  // pino drops what follows the message, and by default spells out an error only under `err`.
+  if (PINO in logger) return call({ ...fields, err: error }, message);
+  // winston writes a nested error as `{}`, and drops the details if the message has something like `%d` in it.
+  if ('transports' in logger && 'exceptions' in logger) {
+    return call({ ...fields, message, ...(error instanceof Error && { stack: error.stack }) });
   }
+  // For a console, a `%d` in the message would use up the details.
+  return call(logger instanceof Console ? message.replaceAll('%', '%%') : message, details);
 }
 
 /** An error's name, message, stack and code. Its other properties may hold secrets, such as an AUTH command. */
@@ -72,12 +70,4 @@ function safeCopy(thrown: unknown): Error {
   const record = recordError(thrown);
   const [message, stack] = [withoutPasswords(record.message), record.stack && withoutPasswords(record.stack)];
   return reviveError({ ...record, message, stack });
-}
-
-// In a Redis URL, all before the host may be a password. In another, a colon marks one, unless a port follows it. A
-// long message ends in `…`, where it may have been cut inside a password.
-const CREDENTIALS = /((?:rediss?|valkeys?|unix|socket):\/\/|:\/\/(?=[^\s/:@]*:(?!\d+\/)))\S*([@…])/gi;
-
-function withoutPasswords(text: string): string {
-  return text.replace(CREDENTIALS, '$1***$2');
 }

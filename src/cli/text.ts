@@ -1,15 +1,10 @@
 // Turns values into text that is safe to print, for people or as JSON, and reads JSON.
+
 import { printable } from '../export/json.js';
 import type { FlushRule, Rest } from '../index.js';
+import { withoutPasswords } from '../passwords.js';
 
 export { parseJson, printable, toJson } from '../export/json.js';
-
-const PASSWORD = /\b((?:rediss?|valkeys?|unix|socket):\/\/)\S*@/gi;
-
-/** Hides the password of any Redis URL in the text. */
-export function withoutPasswords(text: string): string {
-  return text.replace(PASSWORD, '$1***@');
-}
 
 /** A message as one line that is safe to print. */
 export function oneLine(message: string): string {

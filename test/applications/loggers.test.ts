@@ -98,3 +98,13 @@ test('an app that only counts its batches still logs a failure', async () => {
   const app = makeApp(redis).on('batchEnd', () => {});
   expect(await failBatch(app, new Error('counted'))).toHaveLength(1);
 });
+
+test.each([
+  ['throws', () => JSON.parse('')],
+  ['rejects', async () => JSON.parse('')],
+])('the line of a logger that %s goes to standard error', async (_, error) => {
+  const printed = vi.spyOn(console, 'error').mockImplementation(() => {});
+  onTestFinished(() => printed.mockRestore());
+  await failBatch(makeApp(redis, { logger: { warn: error, error } }), new RangeError('too far'));
+  expect(printed.mock.calls).toEqual([[expect.stringContaining('too far')]]);
+});

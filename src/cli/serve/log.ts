@@ -1,6 +1,7 @@
 import type { App, BatchEndEvent, DefinedTask } from '../../index.js';
+import { withoutPasswords } from '../../passwords.js';
 import { paint, print, table } from '../output.js';
-import { counted, describeRule, digits, oneLine, printable, span, toJson, withoutPasswords } from '../text.js';
+import { counted, describeRule, digits, oneLine, printable, span, toJson } from '../text.js';
 import type { Report } from './reports.js';
 
 const COLOURS = { debug: 'gray', info: 'green', warn: 'yellow', error: 'red' } as const;
@@ -13,10 +14,13 @@ export type Level = keyof typeof COLOURS;
 /** What a line says besides its message. */
 export type Details = Record<string, unknown>;
 
+/** An error, or the fields of one that came from a child process. */
+type LoggedError = Pick<NodeJS.ErrnoException, 'name' | 'message' | 'stack' | 'code'>;
+
 /** An error that no code caught, in the process `pid`. */
 export interface UncaughtError {
   origin: NodeJS.UncaughtExceptionOrigin;
-  error: { name: string; message: string; stack?: string };
+  error: LoggedError;
   pid: number;
 }
 
@@ -34,15 +38,14 @@ export class Log {
   write(level: Level, message: string, details?: Details): void {
     if (!this.shows(level)) return;
     const now = new Date();
+    const error = details?.error === undefined ? undefined : safeCopy(details.error as LoggedError);
     if (this.isTerminal) {
       const time = paint('dim', now.toTimeString().slice(0, 8));
       print(`${time} ${paint(COLOURS[level], level.padEnd(5))} ${oneLine(message)}`);
-      const stack = (details?.error as { stack?: unknown } | undefined)?.stack;
-      if (level === 'error' && typeof stack === 'string') printStack(stack);
+      if (level === 'error' && error?.stack) print(paint('dim', error.stack.split('\n').map(printable).join('\n')));
     } else {
-      print(
-        toJson({ time: now.toISOString(), level, message: withoutPasswords(message), pid: process.pid, ...details }),
-      );
+      const line = { time: now.toISOString(), level, message: withoutPasswords(message), pid: process.pid };
+      print(toJson({ ...line, ...details, error }));
     }
   }
 
@@ -66,8 +69,9 @@ export class Log {
   }
 }
 
-function printStack(stack: string): void {
-  print(paint('dim', withoutPasswords(stack).split('\n').map(printable).join('\n')));
+function safeCopy({ name, message, stack, code }: LoggedError): LoggedError {
+  const hide = (text: unknown): string => withoutPasswords(String(text));
+  return { name, message: hide(message), stack: stack && hide(stack), code };
 }
 
 function describeBatch(batch: BatchEndEvent): string {
