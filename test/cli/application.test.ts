@@ -59,6 +59,31 @@ describe.each([
     ]);
   });
 
+  test('an onClose() function that never ends does not keep a burst alive', async () => {
+    const body = `let hasRun = false;
+      app.task('task', {}, () => { hasRun = true; });
+      app.onClose(() => hasRun && new Promise(() => {}));`;
+    await makeApp(redis).sendTask('task');
+    const args = ['-A', 'tasks.js', 'worker', '--burst', '--shutdown-timeout', '2', ...flags];
+    const worker = start(redis, args, { cwd: project({ 'tasks.js': appModule(body) }) });
+    expect((await worker.ended).code).toBe(1);
+    expect(worker.logged('gave up closing the app after 4')).toMatchObject([{ level: 'error' }]);
+  });
+
+  test("the command's log has no password from an error", async () => {
+    const body = `const fail = () => { throw new Error('tried redis://:hunter2@cache and postgres://app:hunter2@db'); };
+      app.task('task', {}, fail);
+      app.on('batchEnd', () => void setImmediate(fail)).onClose(fail);`;
+    await makeApp(redis).sendTask('task');
+    const args = ['-A', 'tasks.js', 'worker', '--burst', '--loglevel', 'debug', ...flags];
+    const worker = start(redis, args, { cwd: project({ 'tasks.js': appModule(body) }) });
+    const { stdout, stderr } = await worker.ended;
+    for (const line of ['batch', 'request', 'uncaught', 'onClose']) {
+      expect(worker.logged(line)[0].error.message).toBe('tried redis://***@cache and postgres://***@db');
+    }
+    expect(stdout + stderr).not.toContain('hunter2');
+  });
+
   test("the app's pino logger stays in place, and gets the stack", async () => {
     const cwd = project({
       'tasks.js': `import pino from 'pino';

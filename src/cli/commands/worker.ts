@@ -79,7 +79,7 @@ class WorkerCommand {
         const prepared = await this.#unlessStopped(this.#prepare(app));
         if (prepared) isDrained = await this.#serve(prepared.workers, prepared.tasks);
       } finally {
-        await closeApp(app, this.#report);
+        await closeApp(app, flags, this.#report);
       }
       log.write('info', 'stopped');
     }

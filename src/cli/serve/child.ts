@@ -61,7 +61,7 @@ async function run(flags: WorkerFlags): Promise<void> {
   try {
     if (await Promise.race([app.connect().then(() => true), mustStop])) await serve(app, flags);
   } finally {
-    await closeApp(app, send);
+    await closeApp(app, flags, send);
   }
 }
 

@@ -1,10 +1,11 @@
 // Makes a worker from the command's flags, and turns what it does into reports for the log and the metrics.
+import { setTimeout as sleep } from 'node:timers/promises';
 import { inspect, types } from 'node:util';
 import type { App, BatchEndEvent, DefinedTask, Logger, Worker } from '../../index.js';
 import { type Measurement, measure, OUTCOME_EVENTS } from '../../metrics/measure.js';
 import type { GlobalFlags } from '../command.js';
 import { EXIT, onOutputError } from '../exit.js';
-import { withoutPasswords } from '../text.js';
+import { span } from '../text.js';
 import type { Details, Level, UncaughtError } from './log.js';
 import type { Supervisor } from './supervisor.js';
 
@@ -73,9 +74,9 @@ export function catchUncaught(report: Reporter): Promise<void> {
 function describeThrown(thrown: unknown): UncaughtError['error'] {
   try {
     const isError = thrown instanceof Error || types.isNativeError(thrown);
-    if (!isError) return { name: 'Error', message: withoutPasswords(inspect(thrown, { depth: 0 })) };
+    if (!isError) return { name: 'Error', message: inspect(thrown, { depth: 0 }) };
     const { name, message, stack = '' } = thrown;
-    return { name: String(name), message: withoutPasswords(String(message)), stack: withoutPasswords(stack) };
+    return { name: String(name), message: String(message), stack: String(stack) };
   } catch {
     return { name: 'Error', message: 'the thrown value cannot be read.' };
   }
@@ -87,16 +88,25 @@ export function makeWorker(app: App, { tasks, concurrency, lease, shutdownTimeou
 }
 
 /**
- * Closes the app, which awaits its `onClose()` functions. If one fails, this logs it and sets the exit code. It never
- * rejects, so that it cannot hide an earlier failure.
+ * Closes the app, which awaits its `onClose()` functions. If one fails or takes too long, this logs it and sets the exit
+ * code. It never rejects, so that it cannot hide an earlier failure.
  */
-export async function closeApp(app: App, report: Reporter): Promise<void> {
-  await app.close().catch((thrown) => {
+export async function closeApp(app: App, { shutdownTimeout }: WorkerFlags, report: Reporter): Promise<void> {
+  const fail = (message: string, details?: Details): void => {
     process.exitCode ||= EXIT.failed;
+    reportingLogger(report).error(message, details);
+  };
+  const closed = app.close().catch((thrown) => {
     for (const error of (thrown instanceof AggregateError ? thrown.errors : [thrown]).map(describeThrown)) {
-      reportingLogger(report).error(`an onClose() function failed: ${error.name}: ${error.message}`, { error });
+      fail(`an onClose() function failed: ${error.name}: ${error.message}`, { error });
     }
   });
+  // A pool's end() waits for a client that a stuck handler still holds. After a burst or an uncaught error, nothing
+  // outside would then end this process, and so nothing would start another.
+  const limitMs = Math.max(shutdownTimeout * 1000, LEAVING_MS);
+  const isLate = await Promise.race([closed, sleep(limitMs, true)]);
+  if (isLate)
+    fail(`gave up closing the app after ${span(limitMs / 1000)}: an onClose() function or a call has not ended.`);
 }
 
 /** The tasks that a worker serves. Each has a handler, so each is defined. */
