@@ -236,9 +236,26 @@ test('JavaScript that Node can run is given to no compiler', async () => {
   expect(loaded).not.toContain('@swc');
 });
 
-test.each(['module', 'commonjs'])('JavaScript of type "%s" that throws is run once', async (type) => {
-  const { stderr } = await load({ 'tasks.js': "console.error('ran');\nthrow new Error('no database');" }, type);
-  expect(stderr).toBe('ran\nsheaf: cannot load tasks.js: no database (at tasks.js:2)\n');
+describe.each(['module', 'commonjs'])('JavaScript of type "%s"', (type) => {
+  test.each(["throw new Error('no database')", "process.env.UNSET.split(',')", 'JSON.parse(process.env.UNSET)'])(
+    'is run once if it fails at %s',
+    async (mistake) => {
+      const { stderr } = await load({ 'tasks.js': `console.error('ran');\n${mistake};` }, type);
+      expect(stderr).toMatch(/^ran\nsheaf: cannot load tasks.js: .* \(at tasks.js:2\)\n$/);
+    },
+  );
+});
+
+test.each([
+  ['a name that Node cannot find in CommonJS', 'module', `import { one } from './one.cjs';\n${show('one')}`],
+  [
+    'TypeScript',
+    'commonjs',
+    "exports.app = new (require('sheaf').App)();\nconsole.error('' + require('./one.ts').one);",
+  ],
+])('JavaScript that imports %s is compiled', async (_, type, code) => {
+  const others = { 'one.cjs': "exports['o' + 'ne'] = 1;", 'one.ts': 'export const one: number = 1;' };
+  expect(await shownBy({ 'tasks.js': code, ...others }, type)).toBe(1);
 });
 
 test('a syntax error is one line, with its place', async () => {

@@ -13,6 +13,7 @@ const MODULE_SYNTAX = /^\s*(import\s*[\w{*'"]|export\s*[\w{*]).*/m;
 // TypeScript or JSON, `require` in an ES module, and so on.
 const NEEDS_COMPILING =
   /MODULE_NOT_FOUND$|^ERR_(UNKNOWN_FILE|UNSUPPORTED|IMPORT|REQUIRE|PACKAGE|INVALID_MODULE|AMBIGUOUS)/;
+const NODES_LOADER = /node:internal\/modules\//;
 const COMMONJS_NAME = /^(require|module|exports|__dirname|__filename) is not defined/;
 
 /** The file that an absolute path means. The path may leave out the extension, or name a folder with an index. */
@@ -26,23 +27,22 @@ export async function importModule(filename: string): Promise<unknown> {
   if (!JAVASCRIPT.test(filename)) return loaderFor(filename).import(filename);
 
   const source = readFileSync(filename, 'utf8');
-  const compileAndRun = async (): Promise<unknown> =>
-    loaderFor(filename).evalModule(source, { filename, async: true, forceTranspile: true });
   if (!isEsModule(filename) && MODULE_SYNTAX.test(source)) return loaderFor(filename).import(filename);
   try {
     return await import(pathToFileURL(filename).href);
   } catch (error) {
-    if (needsCompiling(error)) return compileAndRun();
-    // This may come of the default import of a CommonJS package, which Node and bundlers read differently.
-    if (error instanceof TypeError && isEsModule(filename)) return compileAndRun().catch(() => Promise.reject(error));
-    throw error;
+    if (!needsCompiling(error)) throw error;
+    return loaderFor(filename).evalModule(source, { filename, async: true, forceTranspile: true });
   }
 }
 
+/** Whether Node refused the module. One that failed by itself must not run again, since it may have done things. */
 function needsCompiling(error: unknown): boolean {
   if (!(error instanceof Error)) return false;
   const { code = '' } = error as NodeJS.ErrnoException;
-  return error instanceof SyntaxError || NEEDS_COMPILING.test(code) || COMMONJS_NAME.test(error.message);
+  // `JSON.parse()` and the like throw this kind of error too.
+  const isUnreadable = error instanceof SyntaxError && NODES_LOADER.test(error.stack?.split('\n    at ')[1] ?? '');
+  return isUnreadable || NEEDS_COMPILING.test(code) || COMMONJS_NAME.test(error.message);
 }
 
 function loaderFor(entry: string): Jiti {
