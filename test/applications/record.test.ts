@@ -1,8 +1,9 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { App, ClosedError, EncodeError, Retry, SchemaError, SupersededError } from 'sheaf';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { z } from 'zod';
-import { makeApp, range, recorder, sendAll, startWorker, useRedis } from '../support/harness.js';
-import { toCall } from './support.js';
+import { gate, makeApp, range, recorder, sendAll, startWorker, useRedis } from '../support/harness.js';
+import { appIn, MODES, toCall } from './support.js';
 
 const redis = useRedis();
 
@@ -240,6 +241,38 @@ describe('a drain', () => {
     await expect(app.drain()).rejects.toThrow('gave up at task "poll"');
   });
 
+  test('fails a batch at its time limit, and goes on without its handler', async () => {
+    const { app, task } = stage({ flushEvery: 1, timeLimit: 0.02 }, ([{ args }]) => args[0] && new Promise(() => {}));
+    const stuck = await task.delay(1);
+    await task.delay(0);
+    expect(await app.drain()).toEqual({ batches: 2, succeeded: 1, failed: 1, revoked: 0 });
+    await expect(stuck.get()).rejects.toMatchObject({ name: 'TimeLimitError' });
+  });
+
+  test('starts no batch of an exclusive task until a handler that ran past its time limit has returned', async () => {
+    const late = gate();
+    const options = { flushEvery: 1, timeLimit: 0.02, exclusive: true };
+    const { app, task, values } = stage(options, ([{ args }]) => args[0] && late.opened);
+    const stuck = await task.delay(1);
+    await task.delay(0);
+    const draining = app.drain();
+    await expect(stuck.get()).rejects.toMatchObject({ name: 'TimeLimitError' });
+    await nextTurn();
+    expect(values()).toEqual([1]);
+    late.open();
+    expect(await draining).toMatchObject({ succeeded: 1, failed: 1 });
+  });
+
+  test('revokes a request whose expiry has passed since an earlier call', async () => {
+    const { app, task, values } = stage({ flushEvery: 1 });
+    await task.applyAsync([1], { eta: new Date(Date.now() + 60_000) });
+    const expires = new Date(Date.now() + 5);
+    await expect.poll(() => Date.now()).toBeGreaterThan(Number(expires));
+    await task.applyAsync([2], { expires });
+    expect(await app.drain()).toMatchObject({ revoked: 1 });
+    expect(values()).toEqual([1]);
+  });
+
   test('copes with many keys and many countdowns', async () => {
     const { app, task } = stage({ groupBy: ({ args }) => args[0] });
     await sendAll(task, range(10_000));
@@ -264,4 +297,37 @@ test.each(['eager', 'record'])('%s: close() waits for a running handler before i
   if (mode === 'record') await app.drain();
   await closing;
   expect(steps).toEqual(['handled', 'closed']);
+});
+
+test.each(['redis', 'record'])('%s: an outcome can be read after checkpoint()', async (mode) => {
+  const { app, finish } = appIn(mode, redis);
+  const task = app.batches('task', { flushEvery: 2 }, async ([first, second], { checkpoint }) => {
+    first.resolve('early');
+    await checkpoint();
+    second.resolve((await task.result(first.id).peek()).value);
+  });
+  expect(await finish(await task.delay(), await task.delay())).toMatchObject([{ value: 'early' }, { value: 'early' }]);
+});
+
+describe.each(MODES)('%s', (mode) => {
+  test('an id stays taken when its result is forgotten', async () => {
+    const { app, finish } = appIn(mode, redis);
+    const task = app.task('task', {}, () => 1);
+    const result = await task.applyAsync([], { id: 'once' });
+    await finish(result);
+    await result.forget();
+    expect(await task.applyAsync([], { id: 'once' })).toMatchObject({ duplicate: true });
+  });
+
+  test.each([true, false])("a call's ignoreResult: %s decides for a campaign's results too", async (ignoreResult) => {
+    const { app, finish } = appIn(mode, redis);
+    const campaign = app.task('task', { ignoreResult: !ignoreResult }, () => 1).campaign('one');
+    await campaign.add([[]], (args) => ({ args, ignoreResult }));
+    await campaign.seal();
+    await finish();
+    await campaign.wait();
+    const values = [];
+    for await (const { value } of campaign.results()) values.push(value);
+    expect(values).toEqual([ignoreResult ? undefined : 1]);
+  });
 });

@@ -95,7 +95,7 @@ export class LocalCampaigns implements CampaignTransport {
 
   /** Notes that one of a campaign's requests has ended. */
   async count(campaign: LocalCampaign, request: LocalRequest, result: Result): Promise<void> {
-    const ignoresResult = this.host.find()?.ignoreResult;
+    const ignoresResult = request.sent.ignoreResult ?? this.host.find()?.ignoreResult;
     campaign.unended.delete(request);
     campaign.outcomes.push({ id: request.sent.id, ...result, ...(ignoresResult && { value: undefined }) });
     campaign.pending--;

@@ -1,3 +1,4 @@
+import { once } from 'node:events';
 import type { Definition } from '../../batch/definition.js';
 import { ClosedError, RevokedError, SupersededError } from '../../batch/errors.js';
 import { bufferOfKey, expired, type Outcome } from '../../batch/outcome.js';
@@ -221,28 +222,42 @@ export class RecordTransport extends LocalTransport implements Drainable {
   }
 
   async #run(task: Definition, buffer: LocalBuffer, trigger: Trigger, batch: readonly Queued[]): Promise<void> {
-    const { recording } = this;
-    const local = new LocalRun(task, this.host.logger);
-    const fit = batch.filter(({ expiresAtMs }) => expiresAtMs > recording.nowMs).map(({ request }) => request.envelope);
+    const unsettled = new Set(batch);
+    const settleKnown = async (): Promise<void> => {
+      for (const queued of unsettled) {
+        const outcome = local.outcomes.get(queued.request.envelope);
+        if (!outcome) continue;
+        unsettled.delete(queued);
+        await this.settle(queued.request, outcome, () => this.#putBack(queued, outcome));
+      }
+    };
+    const local = new LocalRun(task, this.host.logger, settleKnown);
+    const fit = [];
+    for (const { request, expiresAtMs } of batch) {
+      if (expiresAtMs > this.recording.nowMs) fit.push(request.envelope);
+      else local.report(request.envelope, expired());
+    }
     if (fit.length > 0) {
-      recording.counts.batches++;
-      await local.run(fit, buffer.key, trigger);
+      this.recording.counts.batches++;
+      const run = local.batchOf(fit, buffer.key, trigger);
+      // As on a worker, requests fail at the time limit, and a handler that goes on holds up only an exclusive task.
+      const timedOut = task.timeLimitMs ? [once(run.signal, 'abort')] : [];
+      const returned = run.run().then(settleKnown);
+      await Promise.race([returned, ...timedOut]);
+      if (task.exclusive) await settleKnown().then(() => returned);
     }
-    for (const queued of batch) {
-      const outcome = local.outcomes.get(queued.request.envelope) ?? expired();
-      await this.settle(queued.request, outcome, () => {
-        // A request that is released keeps its place, and a retry only its age.
-        if (outcome.kind === 'retry') {
-          Object.assign(queued, {
-            readyAtMs: recording.nowMs + outcome.delayMs,
-            serial: ++this.#lastSerial,
-            isFlushed: false,
-          });
-        }
-        this.#unbuffered.add(queued);
-      });
-    }
+    await settleKnown();
     buffer.running--;
+  }
+
+  /** A request that is released keeps its place, and a retry only its age. */
+  #putBack(queued: Queued, outcome: Outcome): void {
+    if (outcome.kind === 'retry') {
+      queued.readyAtMs = this.recording.nowMs + outcome.delayMs;
+      queued.serial = ++this.#lastSerial;
+      queued.isFlushed = false;
+    }
+    this.#unbuffered.add(queued);
   }
 }
 

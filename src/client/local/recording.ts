@@ -56,8 +56,12 @@ export class Recording {
     this.#tasks.add(task);
   }
 
-  /** Puts a real time on this clock. The real clock is read once between drains, so that equal times stay equal. */
+  /**
+   * Puts a real time on this clock. One that has passed is before every other. For the rest, the real clock is read once
+   * between drains, so that equal times stay equal.
+   */
   toClock(realMs: number): number {
+    if (realMs <= Date.now()) return -Infinity;
     this.#realNowMs ??= Date.now();
     return this.nowMs + realMs - this.#realNowMs;
   }

@@ -18,6 +18,8 @@ export class LocalRun implements RunHost {
   constructor(
     private readonly task: Definition,
     readonly logger: Logger,
+    /** Applies the outcomes so far. */
+    readonly checkpoint = async (): Promise<void> => {},
   ) {}
 
   /** Gives the requests of each key. One that has no key gets its outcome here, and is left out. */
@@ -26,16 +28,14 @@ export class LocalRun implements RunHost {
     return outsideCaller(() => groupByKey(this.task, envelopes, this.report, this.logger));
   }
 
-  /** Runs the handler on one batch. The caller sees to the async context. */
-  run(envelopes: readonly Envelope[], key: string | undefined, trigger: Trigger): Promise<void> {
-    return new BatchRun(this.task, { id: `local.${envelopes[0]?.id}`, key, trigger, envelopes }, this).run();
+  /** Makes the run of one batch. Whoever starts it sees to the async context. */
+  batchOf(envelopes: readonly Envelope[], key: string | undefined, trigger: Trigger): BatchRun {
+    return new BatchRun(this.task, { id: `local.${envelopes[0]?.id}`, key, trigger, envelopes }, this);
   }
 
   readonly report = (envelope: Envelope, outcome: Outcome): void => {
     this.outcomes.set(envelope, outcome);
   };
-
-  async checkpoint(): Promise<void> {}
 
   async pace(): Promise<void> {}
 
@@ -50,7 +50,8 @@ export class LocalRun implements RunHost {
 export async function runHere(task: Definition, envelopes: Envelope[], logger: Logger): Promise<Outcome[]> {
   if (!task.handler) throw new OptionError(`${task.where} has no handler in this process. Call handle() first.`);
   const local = new LocalRun(task, logger);
-  for (const [key, batch] of await local.group(envelopes)) await outsideCaller(() => local.run(batch, key, 'manual'));
+  for (const [key, batch] of await local.group(envelopes))
+    await outsideCaller(() => local.batchOf(batch, key, 'manual').run());
   return envelopes.map((envelope) => local.outcomes.get(envelope) as Outcome);
 }
 

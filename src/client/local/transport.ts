@@ -44,6 +44,8 @@ export interface LocalRequest {
 export abstract class LocalTransport implements Transport {
   readonly campaigns: LocalCampaigns;
   readonly #requests = new Map<string, LocalRequest>();
+  /** The ids whose results were deleted. They stay taken. */
+  readonly #forgotten = new Set<string>();
 
   constructor(protected readonly host: LocalHost) {
     this.campaigns = new LocalCampaigns(host, this);
@@ -99,8 +101,10 @@ export abstract class LocalTransport implements Transport {
 
   async forget(id: string): Promise<void> {
     const request = this.#requests.get(id);
-    // A campaign keeps its ids.
-    if (request?.result && !request.campaign) this.#requests.delete(id);
+    // A campaign keeps its requests' states.
+    if (!request?.result || request.campaign) return;
+    this.#requests.delete(id);
+    this.#forgotten.add(id);
   }
 
   /** Handlers that are running are among the app's pending calls, so nothing is left to wait for. */
@@ -110,12 +114,13 @@ export abstract class LocalTransport implements Transport {
     const error = new ClosedError('the app was closed while get() was waiting.');
     for (const { watchers } of this.#requests.values()) for (const watcher of watchers) watcher.onError(error);
     this.#requests.clear();
+    this.#forgotten.clear();
     this.campaigns.close();
   }
 
   /** Whether an id is taken. */
   has(id: string): boolean {
-    return this.#requests.has(id);
+    return this.#requests.has(id) || this.#forgotten.has(id);
   }
 
   /** Takes an id. That comes before the handler starts, since the handler may send the id again. */
