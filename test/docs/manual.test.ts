@@ -7,6 +7,7 @@ import { json } from 'node:stream/consumers';
 import { promisify } from 'node:util';
 import { beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import { createProgram } from '../../dist/cli/program.js';
+import * as sheaf from '../../dist/index.js';
 import { VERSION } from '../../dist/store/format.js';
 import { makeApp, useRedis } from '../support/harness.js';
 
@@ -61,7 +62,9 @@ test('every TypeScript block compiles', () => {
   expect({ stdout, status }).toEqual({ stdout: '', status: 0 });
 });
 
-const optionsFor = (page) => ({ cwd: join(scratch, page), env: { ...process.env, SHEAF_BROKER_URL: redis.url } });
+// The tutorial has a database of its own, since the page on campaigns uses the same names.
+const brokerFor = (page) => new URL(page === 'docs/tutorial.md' ? '/1' : '/0', redis.url).href;
+const optionsFor = (page) => ({ cwd: join(scratch, page), env: { ...process.env, SHEAF_BROKER_URL: brokerFor(page) } });
 
 /** Runs one of a page's programs, and gives what it printed. */
 async function run(page, file) {
@@ -93,6 +96,63 @@ test("the README's programs run", { timeout: 60_000 }, async () => {
   expect(await run('README.md', 'campaign.ts')).toBe('finished: 3 of 3\n');
   await worker.stop();
   expect(worker.printed().match(/one batch of \d+/g)).toEqual(['one batch of 3', 'one batch of 3']);
+});
+
+test('the tutorial prints what it shows, from its first email to its replay', { timeout: 120_000 }, async () => {
+  const page = 'docs/tutorial.md';
+  const outputs = blocksIn('text').filter((block) => block.page === page);
+  const nextShown = () => outputs.shift().code;
+  // `campaign wait` exits with 1 when a request has failed.
+  const command = (line) =>
+    promisify(execFile)(process.execPath, [join(root, 'dist/cli/main.js'), ...line.split(' ')], optionsFor(page))
+      .catch((failure) => failure)
+      .then(({ stdout }) => stdout);
+  async function expectWorkerToPrint(worker, lines) {
+    await expect.poll(() => worker.printed().replace(/^\{.*\n/gm, ''), { timeout: 30_000 }).toBe(lines);
+    await worker.stop();
+  }
+
+  let worker = startWorker(page, 'tasks.ts');
+  expect(await run(page, 'welcome.ts')).toBe(nextShown());
+  await expectWorkerToPrint(worker, nextShown());
+
+  expect(await run(page, 'newsletter.ts')).toBe(nextShown());
+  expect(await run(page, 'newsletter.ts')).toBe(nextShown());
+  expect(await command('campaign show send-email spring')).toBe(nextShown());
+  worker = startWorker(page, 'tasks.ts');
+  expect(await command('campaign wait send-email spring')).toBe(nextShown());
+  await expectWorkerToPrint(worker, nextShown());
+
+  expect(await command('dead list send-email')).toMatch(/spring\/reader7@example.com .* The mailbox is full/);
+  const provider = join(scratch, page, 'provider.ts');
+  writeFileSync(provider, readFileSync(provider, 'utf8').replace("['reader7@example.com']", '[]'));
+  worker = startWorker(page, 'tasks.ts');
+  const replayed = await command('dead retry send-email --campaign spring --yes');
+  expect(replayed + (await command('campaign wait send-email spring'))).toBe(nextShown());
+  await expectWorkerToPrint(worker, nextShown());
+  expect(outputs).toEqual([]);
+});
+
+describe('the page on errors', () => {
+  const text = textOf('docs/errors.md');
+
+  test('has a section for each exported error', () => {
+    const errors = Object.entries(sheaf).flatMap(([name, value]) => (value.prototype instanceof Error ? name : []));
+    expect(errors).toContain('SheafError');
+    expect(errors.filter((name) => !text.includes(`\n### \`${name}\`\n`))).toEqual([]);
+  });
+
+  test('quotes only words that are in the source', () => {
+    const source = readdirSync(join(root, 'src'), { recursive: true })
+      .filter((name) => name.endsWith('.ts'))
+      .map((name) => textOf(join('src', name)))
+      .join('');
+    const quotes = [...text.matchAll(/^\| the (?:message|line) has .*\n(?:\|.*\n)+/gm)].flatMap(([table]) =>
+      [...table.matchAll(/^\| `(.*?)`/gm)].map(([, quote]) => quote),
+    );
+    expect(quotes).toContain('Redis lost writes');
+    expect(quotes.filter((quote) => !source.includes(quote))).toEqual([]);
+  });
 });
 
 describe('the page on campaigns', { timeout: 90_000 }, () => {
@@ -231,7 +291,7 @@ describe('shell blocks', () => {
   /** The commands of a block, as bash would run them. None is run. */
   function commandsOf(code) {
     const record = 'PATH=/nonexistent; command_not_found_handle() { local IFS=$\'\\x1f\'; printf "%s\\0" "$*" >&3; };';
-    const cd = 'cd() { test -d "$CLONE/$1"; };';
+    const cd = 'mkdir() { made=$1; }; cd() { test "$1" = "$made" || test -d "$CLONE/$1"; };';
     const { output, status } = spawnSync('bash', ['-e', '-c', `${record}${cd}\n${code}`], {
       cwd: scratch,
       env: { ...process.env, CLONE: root },
@@ -252,7 +312,7 @@ describe('shell blocks', () => {
     for (const [program, ...args] of commandsOf(code)) {
       if (program === 'sheaf' && !args.includes('--help'))
         withoutActions(createProgram()).parse(args, { from: 'user' });
-      if (program === 'npm' && args[0] !== 'install')
+      if (program === 'npm' && !['install', 'init', 'pack', 'pkg'].includes(args[0]))
         expect(scripts).toHaveProperty([args[0] === 'run' ? args[1] : args[0]]);
       if (program === 'npm' && args[1] === 'example' && args[2])
         expect(readdirSync(join(root, 'examples'))).toContain(args[2]);
