@@ -1,6 +1,6 @@
 import { SheafError } from '../batch/errors.js';
 import type { Backend, ClosedChord } from './backend.js';
-import { asName, type Fields, isFields, listOf } from './fields.js';
+import { asName, type Fields, listOf } from './fields.js';
 import type { CelerySettings } from './options.js';
 import { type CeleryOutcome, celeryException, ORIGIN, type Page, readPage, toException } from './outcome.js';
 import { formatPython, formatTime } from './python-json.js';
@@ -114,38 +114,31 @@ export class Dispatcher {
   }
 
   #toSending(step: Step): Sending {
-    const { name, id, task, args, kwargs, options, workflow } = step;
+    const { name, id, task, args, kwargs, replyTo, workflow } = step;
     const { chain, chord, callbacks, errbacks } = workflow;
     const links = (signatures: unknown): unknown => signatures && listOf(signatures);
     const time = (ms: number | undefined): string | null => (ms === undefined ? null : formatTime(new Date(ms)));
-    const limit = (seconds: unknown): number | null => Number(seconds) || null;
-    const stamped = listOf(options.stamped_headers).map(String);
     const headers = {
-      ...(isFields(options.headers) && options.headers),
+      ...step.headers,
       lang: 'py',
       task,
       id,
-      shadow: options.shadow ?? null,
       eta: time(step.etaMs),
       expires: time(step.expiresAtMs),
       group: workflow.group ?? null,
       group_index: workflow.groupIndex ?? null,
       retries: 0,
-      timelimit: [limit(options.time_limit), limit(options.soft_time_limit)],
       root_id: workflow.rootId ?? id,
       parent_id: workflow.parentId ?? null,
       argsrepr: formatPython(args).slice(0, REPR_LENGTH),
       kwargsrepr: formatPython(kwargs).slice(0, REPR_LENGTH),
       origin: ORIGIN,
-      ignore_result: options.ignore_result === true,
-      stamped_headers: stamped,
-      stamps: Object.fromEntries(stamped.map((stamp) => [stamp, options[stamp] ?? null])),
     };
     return {
       name,
       queue: step.queue ?? this.#route(task),
       correlationId: id,
-      replyTo: asName(options.reply_to),
+      replyTo,
       priority: step.priority ?? this.context.settings.defaultPriority,
       headers,
       body: formatPython([args, kwargs, { callbacks: links(callbacks), errbacks: links(errbacks), chain, chord }]),

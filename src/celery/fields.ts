@@ -7,6 +7,8 @@ import { malformed } from './rejection.js';
 export type Fields = Record<string, unknown>;
 
 const PRINTABLE = /^[^\p{Cc}\p{Cs}]+$/u;
+// Far more than a workflow needs, and far less than would overflow the stack.
+const MAX_DEPTH = 500;
 
 export function isFields(value: unknown): value is Fields {
   return typeof value === 'object' && value !== null && !Array.isArray(value);
@@ -26,6 +28,12 @@ export function listOf(value: unknown): readonly unknown[] {
 /** Gives nothing unless the value can be an id, or the name of a task or a queue. */
 export function asName(value: unknown): string | undefined {
   return typeof value === 'string' && value.length <= 256 && PRINTABLE.test(value) ? value : undefined;
+}
+
+/** Whether it is nested too deeply to be written out again. */
+export function isTooDeep(value: unknown, room = MAX_DEPTH): boolean {
+  if (typeof value !== 'object' || value === null || Buffer.isBuffer(value)) return false;
+  return room === 0 || Object.values(value).some((inner) => isTooDeep(inner, room - 1));
 }
 
 export function decodeText(bytes: Buffer): string {

@@ -23,7 +23,8 @@ export class Intake {
 
   /** It is moving messages. Waiting for room does not count, since that may never come. */
   get isBusy(): boolean {
-    return !(this.#pump.isResting || this.#handOver?.waitsForRoom || this.#source.waitsForRoom);
+    if (this.#handOver?.waitsForRoom || this.#source.waitsForRoom) return false;
+    return !this.#pump.isResting || this.#source.expectsMore;
   }
 
   /** Finishes what it has in hand if nothing holds that up, and takes no more. */

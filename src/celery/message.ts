@@ -1,6 +1,6 @@
 import { unzipSync } from 'node:zlib';
 import { MAX_ENCODED_BYTES } from '../batch/codec.js';
-import { asName, decodeText, type Fields, fieldsOf, readTime } from './fields.js';
+import { asName, decodeText, type Fields, fieldsOf, isTooDeep, readTime } from './fields.js';
 import { parsePython, parseVerbatim } from './python-json.js';
 import { malformed, Rejection, tooLarge, unsupported } from './rejection.js';
 import type { Received, Wire } from './transport.js';
@@ -118,11 +118,14 @@ function inflate(bytes: Buffer): Buffer {
 
 function readWorkflow({ chain, chord, callbacks, errbacks }: Fields, options: Fields): Workflow {
   const { root_id: rootId, parent_id: parentId, group = options.taskset, group_index: groupIndex } = options;
-  return { chain, chord, callbacks, errbacks, rootId, parentId, group, groupIndex };
+  const workflow = { chain, chord, callbacks, errbacks, rootId, parentId, group, groupIndex };
+  if (isTooDeep(workflow)) throw malformed('its workflow is nested too deeply');
+  return workflow;
 }
 
 function ownHeaders({ headers, exactHeaders }: Wire): Fields | undefined {
-  const names = Object.keys(headers).filter((name) => !CELERY_HEADERS.has(name));
+  const names: string[] = [];
+  for (const name in headers) if (!CELERY_HEADERS.has(name)) names.push(name);
   if (names.length === 0) return undefined;
   const exact = exactHeaders && names.some((name) => typeof headers[name] !== 'string') ? exactHeaders() : headers;
   return Object.fromEntries(names.map((name) => [name, exact[name]]));

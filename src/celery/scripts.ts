@@ -109,7 +109,7 @@ export const pushOnce = script('celery-push', {
   entry: 'push.once',
   keys: { listsAndMarks: list() },
   args: { markMs: number, messages: list() },
-  reply: {},
+  reply: { refused: list<number>() },
 });
 
 export const storeResults = script('celery-store', {

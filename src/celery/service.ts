@@ -97,7 +97,7 @@ export class CeleryService implements Service {
     const { backend, resultExtended, defaultPriority } = this.settings;
     const usual = this.#transport.placeOf(defaultPriority);
     const rankOf = (priority: number): number | undefined => {
-      const place = this.#transport.placeOf(priority);
+      const place = priority === defaultPriority ? usual : this.#transport.placeOf(priority);
       if (place === usual) return undefined;
       return place < usual ? HIGH : LOW;
     };

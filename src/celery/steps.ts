@@ -17,8 +17,9 @@ export interface Step {
   readonly priority: number | undefined;
   readonly etaMs: number | undefined;
   readonly expiresAtMs: number | undefined;
-  /** Those of its signature, under Celery's names. */
-  readonly options: Fields;
+  readonly replyTo: string | undefined;
+  /** Those that come from its signature's options, under Celery's names. */
+  readonly headers: Fields;
   readonly workflow: Workflow;
 }
 
@@ -85,7 +86,8 @@ export class Plan {
       priority: readPriority(options.priority),
       etaMs: readMoment(options.countdown || options.eta, 'the eta of a later step'),
       expiresAtMs: readMoment(options.expires, 'the expiry of a later step'),
-      options,
+      replyTo: asName(options.reply_to),
+      headers: readHeaders(options),
       workflow: { chain, chord, callbacks, errbacks, group, groupIndex, rootId, parentId },
     });
   }
@@ -208,6 +210,18 @@ function withoutNone(options: Fields): Fields {
 function union(first: unknown, second: unknown): unknown[] | undefined {
   const links = new Map([first, second].flatMap(listOf).map((link) => [formatPython(link), link]));
   return links.size > 0 ? [...links.values()] : undefined;
+}
+
+function readHeaders(options: Fields): Fields {
+  const stamped = listOf(options.stamped_headers).map(String);
+  return {
+    ...(isFields(options.headers) && options.headers),
+    shadow: options.shadow ?? null,
+    timelimit: [options.time_limit, options.soft_time_limit].map((seconds) => Number(seconds) || null),
+    ignore_result: options.ignore_result === true,
+    stamped_headers: stamped,
+    stamps: Object.fromEntries(stamped.map((stamp) => [stamp, options[stamp] ?? null])),
+  };
 }
 
 function readPriority(value: unknown): number | undefined {

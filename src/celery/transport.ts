@@ -35,6 +35,8 @@ export interface Source {
   /** A chunk may wait for room for as long as it takes. Otherwise it is admitted whole, and the source then waits. */
   readonly canHold: boolean;
   readonly waitsForRoom: boolean;
+  /** Messages may be on their way, though it has none to give. */
+  readonly expectsMore: boolean;
   /** Gives the next chunk, or how long to rest. A chunk that is not acknowledged comes again, here or elsewhere. */
   read(isStopping: boolean): Promise<Chunk | number>;
   /** Gives a new permit for the chunk, or nothing if it is left to another worker. */

@@ -76,6 +76,12 @@ describe('reading', () => {
     ['retries that are no count', { retries: -1 }, /retries is not a count/],
     ['damaged zlib', { compression: 'application/x-gzip' }, /malformed/],
     ['values nested too deeply', { body: `[${'['.repeat(50_000)}NaN${']'.repeat(50_000)}, {}, {}]` }, /malformed/],
+    [
+      'a workflow nested too deeply',
+      { body: `[[], {}, {"chain": ${'['.repeat(3_000)}${']'.repeat(3_000)}}]` },
+      /nested too deeply/,
+    ],
+    ['a next step that is no signature', { body: '[[], {}, {"chain": [5]}]' }, /a later step is not an object/],
     ['an endless integer', { body: `[[${'9'.repeat(5_000)}], {}, {}]` }, /over 4300 digits/],
     ['a request past the limit', { args: ['x'.repeat(4_200_000)] }, /past the limit of 4 MiB/],
     ['a zlib bomb', { body: deflateSync(Buffer.alloc(50e6, 32)), compression: 'application/x-gzip' }, /past the limit/],

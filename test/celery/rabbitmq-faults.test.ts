@@ -136,6 +136,26 @@ describe('back-pressure', () => {
   });
 });
 
+test('a worker is busy until the queue is empty, so that a burst does not end early', async () => {
+  await servers.push(...numbered(3_000));
+  const app = servers.app();
+  const task = app.batches('echo', {});
+  app.task('other', {}, () => {});
+  const worker = await startWorker(app);
+  await expect.poll(() => worker.isBusy, { interval: 1 }).toBe(false);
+  expect(await task.stats()).toMatchObject({ waiting: 3_000 });
+});
+
+test('a message whose headers are nested without end fails alone', async () => {
+  const deep = range(8_000).reduce((inner) => [inner], []);
+  const headers = { task: 'echo', id: 'deep', retries: deep, eta: { toString: 1 } };
+  rabbit.channel.sendToQueue(testPrefix(), Buffer.from('[[], {}, {}]'), { headers, contentType: 'application/json' });
+  await servers.push(...numbered(1));
+  const task = await serveEcho();
+  await expectOnce(task, 1);
+  expect(await task.deadLetters.get('deep')).toMatchObject({ error: { name: 'DecodeError' } });
+});
+
 test('a step is sent once if its worker vanishes as it lets the step through', async () => {
   const [queue, proxy] = [`${testPrefix()}-next`, await proxyToRabbit(rabbit)];
   await servers.declare(queue);

@@ -1,3 +1,4 @@
+import fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
 import { freePort } from '../../scripts/redis-server.js';
 import { ownTlsRedis } from '../support/certificate.js';
@@ -56,6 +57,14 @@ describe('lists and keys', () => {
     expect(task.seen[0].headers).toEqual({ big: 2n ** 64n, odd: NaN });
   });
 
+  test('a step whose queue is another kind of key fails, and holds up no other', async () => {
+    await servers.celery.client.set(`${testPrefix()}-text`, 'kept');
+    await serveEcho();
+    const sent = `chain(echo.s(1), echo.s().set(queue="${testPrefix()}-text"))()`;
+    expect(await python(`outcome(${sent})`)).toMatch(/SendError: .*is no list/);
+    expect(await python('outcome(chain(echo.s(1), echo.s())())')).toBe('[[1]]');
+  });
+
   test('a backend that is sharded behind one endpoint gets its results', async () => {
     // One Cluster node that has every slot refuses keys of several slots as such a service does. Only INFO tells them apart.
     const node = await ownRedis((server) => ['--cluster-enabled', 'yes', '--cluster-port', server.sparePort]);
@@ -67,6 +76,32 @@ describe('lists and keys', () => {
     await expect.poll(() => node.client.dbsize()).toBe(50);
     expect(task.app.logged.join()).not.toContain('CROSSSLOT');
   });
+});
+
+test("any JSON in a later step reaches that step's queue unchanged", async () => {
+  const numeral = fc.oneof(
+    fc.bigInt({ min: -(10n ** 30n), max: 10n ** 30n }).map(String),
+    fc.double().map((value) => (Number.isFinite(value) ? value.toExponential() : String(value))),
+    fc.integer().map((value) => `${value}.0`),
+  );
+  const { text } = fc.letrec((tie) => ({
+    text: fc.oneof(
+      { maxDepth: 3 },
+      numeral,
+      fc.string({ unit: 'binary' }).map((value) => JSON.stringify(value)),
+      fc.array(tie('text')).map((items) => `[${items.join(',')}]`),
+      tie('text').map((value) => `{"__type__":"datetime","__value__":${value}}`),
+    ),
+  }));
+  const values = fc.sample(text, { seed: 14, numRuns: 200 });
+  const queue = `${testPrefix()}-next`;
+  const step = (value) => `{"task": "next", "args": [${value}], "immutable": true, "options": {"queue": "${queue}"}}`;
+  await serveEcho();
+  await servers.push(...values.map((value) => message({ body: `[[], {}, {"chain": [${step(value)}]}]` })));
+  await expect.poll(() => servers.queued(queue)).toBe(values.length);
+  const sent = (await servers.celery.client.lrange(queue, 0, -1)).map((text) => JSON.parse(text).body);
+  const args = sent.map((body) => /^\[\[(.*)\],{},{"callbacks"/s.exec(Buffer.from(body, 'base64').toString())[1]);
+  expect(args.toSorted()).toEqual(values.toSorted());
 });
 
 describe("Celery's URLs", () => {

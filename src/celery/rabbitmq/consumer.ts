@@ -3,6 +3,7 @@ import type { Channel, ConsumeMessage } from 'amqplib';
 import type { Link } from './link.js';
 
 const [QUIET_MS, LONGEST_DRAIN_MS, DRAIN_POLL_MS] = [150, 1_000, 5];
+const FLOWING_MS = 500;
 
 /** A channel that reads one queue. When it closes, RabbitMQ takes back what was not acknowledged, and its owner opens another. */
 export class Consumer {
@@ -12,7 +13,7 @@ export class Consumer {
   /** How many unacknowledged messages RabbitMQ may send. It is 0 while it sends none. */
   prefetch = 0;
   #tag: string | undefined;
-  /** When a message last came or was acknowledged. */
+  /** When it last started, or a message came or was acknowledged. */
   #activeAtMs = -Infinity;
 
   private constructor(
@@ -34,6 +35,11 @@ export class Consumer {
     return new Consumer(await link.channel(), wake);
   }
 
+  /** More is probably on its way, since RabbitMQ was asked a moment ago. */
+  get isFlowing(): boolean {
+    return this.prefetch > 0 && performance.now() < this.#activeAtMs + FLOWING_MS;
+  }
+
   /** Starts the flow of messages, or changes its prefetch. */
   async start(queue: string, prefetch: number): Promise<void> {
     await this.pause();
@@ -41,6 +47,7 @@ export class Consumer {
     await this.channel.prefetch(prefetch, false);
     this.#tag = (await this.channel.consume(queue, (message) => this.#receive(message))).consumerTag;
     this.prefetch = prefetch;
+    this.#activeAtMs = performance.now();
   }
 
   /** Stops the flow. What has come can still be acknowledged, so nothing is redelivered. */

@@ -1,6 +1,6 @@
 import { hash } from 'node:crypto';
 import type { ConsumeMessage } from 'amqplib';
-import { type Fields, isFields } from '../fields.js';
+import { type Fields, isFields, isTooDeep } from '../fields.js';
 import { formatPython, Numeral } from '../python-json.js';
 import type { Received, Wire } from '../transport.js';
 
@@ -15,7 +15,8 @@ export class Delivery implements Received {
   get fingerprint(): string {
     const { fields, properties, content } = this.message;
     const { task, id = properties.correlationId, retries, eta } = properties.headers ?? {};
-    const digest = hash('sha1', `${task} ${id} ${retries} ${eta} ${content.toString('latin1')}`, 'base64');
+    const call = [task, id, retries, eta].map((header) => (typeof header === 'object' ? '' : header)).join(' ');
+    const digest = hash('sha1', `${call} ${content.toString('latin1')}`, 'base64');
     return (fields.redelivered ? 'r' : 'n') + digest.slice(0, 16);
   }
 
@@ -39,7 +40,7 @@ export class Delivery implements Received {
       body: this.message.content.toString('base64'),
       'content-encoding': contentEncoding,
       'content-type': contentType,
-      headers,
+      headers: isTooDeep(headers) ? undefined : headers,
       properties: { correlation_id: correlationId, reply_to: replyTo, priority, body_encoding: 'base64' },
     };
     return Buffer.from(formatPython(wrapper));

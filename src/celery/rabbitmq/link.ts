@@ -98,7 +98,9 @@ export function isMissing(error: unknown): boolean {
 /** Makes an error of amqplib's say where it comes from. */
 export function fromBroker(error: unknown): never {
   if (error instanceof SheafError) throw error;
-  throw new ConnectError(`Celery's broker: ${(error as Error).message}`);
+  const { message } = error as Error;
+  const isCut = /^(Channel|Connection) (ended|clos(ed|ing))(?! by server)/.test(message);
+  throw new ConnectError(`Celery's broker: ${isCut ? 'the connection to RabbitMQ was lost.' : message}`);
 }
 
 /** An error also fails the call that caused it, or closes the channel, and is dealt with there. */

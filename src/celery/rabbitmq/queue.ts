@@ -60,6 +60,10 @@ export class RabbitQueue implements Source {
     return this.#full.size > 0;
   }
 
+  get expectsMore(): boolean {
+    return this.#session?.consumer.isFlowing ?? false;
+  }
+
   async read(isStopping: boolean): Promise<Chunk | number> {
     if (isStopping && !this.#session?.consumer.isOpen) return Infinity;
     try {

@@ -31,6 +31,7 @@ const STRAY_CHECK_MS = 4_000;
 export class RedisQueue implements Source {
   readonly canHold = true;
   readonly waitsForRoom = false;
+  readonly expectsMore = false;
   readonly #keys: Values<typeof QUEUE>;
   readonly #watches: readonly ListWatch[];
   #staging: Promise<Turn['chunk']> | undefined;

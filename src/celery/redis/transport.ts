@@ -64,13 +64,12 @@ export class RedisTransport implements Transport {
     return steps.findLast((step) => step <= Math.min(priority, 9)) ?? (steps[0] as number);
   }
 
-  reply(replies: readonly Sending[]): Promise<void> {
-    return this.#push(replies, REPLY_MS);
+  async reply(replies: readonly Sending[]): Promise<void> {
+    await this.#push(replies, REPLY_MS);
   }
 
-  async send(steps: readonly Sending[]): Promise<Map<Sending, string>> {
-    await this.#push(steps, SENT_MS);
-    return new Map();
+  send(steps: readonly Sending[]): Promise<Map<Sending, string>> {
+    return this.#push(steps, SENT_MS);
   }
 
   async stop(): Promise<void> {
@@ -82,12 +81,15 @@ export class RedisTransport implements Transport {
     this.#server.close();
   }
 
-  async #push(messages: readonly Sending[], markMs: number): Promise<void> {
+  async #push(messages: readonly Sending[], markMs: number): Promise<Map<Sending, string>> {
     const listsAndMarks = messages.flatMap(({ name, queue, priority = 0 }) => [
       this.#listOf(queue, this.placeOf(priority)),
       `${this.#base}sent:${name}`,
     ]);
-    await this.#server.run(pushOnce, { listsAndMarks }, { markMs, messages: messages.map(wrap) });
+    const { refused } = await this.#server.run(pushOnce, { listsAndMarks }, { markMs, messages: messages.map(wrap) });
+    return new Map(
+      refused.map((at) => [messages[at] as Sending, "its queue is a key on Celery's broker that is no list"]),
+    );
   }
 
   #listsOf(queue: string): string[] {
