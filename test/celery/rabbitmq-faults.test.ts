@@ -74,7 +74,7 @@ describe('redelivery', () => {
     await expectOnce(await serveEcho(), 5);
   });
 
-  test('fingerprints go once their time is up', async () => {
+  test('fingerprints go once their time is up, or with their task', async () => {
     const seen = () => sheaf.client.hlen(`${baseOf('echo')}celery-seen`);
     const serveSome = async (count, from) => {
       const task = await serveEcho();
@@ -88,6 +88,8 @@ describe('redelivery', () => {
     await serveSome(1, 1);
     expect(await seen()).toBe(1);
     expect((await keysOf(sheaf, 'echo')).filter((key) => /^celery-(chunk|seen):/.test(key))).toHaveLength(2);
+    await servers.app().taskNamed('echo').forget();
+    expect((await keysOf(sheaf, 'echo')).filter((key) => key.startsWith('celery'))).toEqual([]);
   });
 
   test('a consumer that RabbitMQ cancels starts again', async () => {

@@ -19,11 +19,11 @@ local function obstacle()
   if call('EXISTS', keys.outbox, keys.outboxPage, keys.callbacks, keys.callbacksPage) > 0 then return 'outbox' end
 end
 
--- Removes some of the keys that a sorted set lists, and gives whether there were any.
-local function removeListed(index, start)
+-- Removes some of the keys that a sorted set lists, under one start or two, and gives whether there were any.
+local function removeListed(index, start, otherStart)
   local popped = call('ZPOPMIN', index, STEP_COUNT)
   for i = 1, #popped, 2 do
-    call('UNLINK', start .. popped[i])
+    call('UNLINK', start .. popped[i], (otherStart or start) .. popped[i])
   end
   return #popped > 0
 end
@@ -35,6 +35,7 @@ function M.step(args)
   if
     campaigns.removeSome(STEP_COUNT)
     or removeListed(keys.expiries, keys.base)
+    or removeListed(keys.celerySeenEnds, keys.celerySeenIn, keys.celeryChunk)
     or removeListed(keys.leases, keys.worker)
   then
     return { hasMore = true }
