@@ -1,3 +1,7 @@
+/**
+ * Tasks, workers, campaigns and their errors.
+ * @module sheaf
+ */
 export { App } from './app.js';
 export type { AppOptions, ConfigureOptions } from './app-options.js';
 export { suggest } from './batch/check.js';

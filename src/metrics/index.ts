@@ -9,8 +9,8 @@ export interface MetricsOptions<Target = Registry> {
   /** The prom-client registry to add the metrics to, such as its global `register`. Default: a new one. */
   registry?: Target;
   /**
-   * Whose backlog each scrape reads from Redis: the tasks that this process serves, or all that `app.taskNames()` gives.
-   * With `'all'`, a task that has no worker is reported too. Default: `'served'`.
+   * Which tasks' backlogs each scrape reads from Redis. `'served'` reads those that this process has a worker for.
+   * `'all'` reads every task in `app.taskNames()`, so a task with no worker is reported too. Default: `'served'`.
    */
   backlog?: 'served' | 'all';
 }
@@ -21,8 +21,8 @@ const CHECKS = {
 };
 
 /**
- * Keeps Prometheus metrics of an app's workers, those made later included, and gives the registry that has them. Apps
- * may share a registry. Their counts are then added up, and outlast an app that closes.
+ * Records Prometheus metrics for an app's present and future workers, and returns the registry that holds them. If
+ * several apps share a registry, their counts are added up. An app's counts stay in it after the app closes.
  */
 export function registerMetrics<Target extends Registry<RegistryContentType> = Registry>(
   app: App,

@@ -14,14 +14,15 @@ export interface ScheduleStatus {
   /** In seconds. */
   every: number | null;
   timezone: string;
-  /** It is in the past while no worker runs. */
+  /** The time of its next tick. If no worker is running to fire that tick, this may be in the past. */
   nextRun: Date;
   lastRun: Date | null;
-  /** It comes from `saveSchedule()`, not from code. */
+  /** True if it was saved with `saveSchedule()`, and false if it is defined in code. */
   stored: boolean;
   overlap: Schedule['overlap'];
-  /** How many ticks `overlap: 'skip'` has dropped, and when it dropped the last. */
+  /** How many ticks `overlap: 'skip'` has dropped. */
   skipped: number;
+  /** When a tick was last dropped, or null if none was. */
   lastSkip: Date | null;
 }
 

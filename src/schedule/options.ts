@@ -7,13 +7,22 @@ import { CallEncoder, type CallOptions, expiry, type Prepared } from '../client/
 import type { TaskClient } from '../client/task-client.js';
 import { nextTick, type Timetable } from './timetable.js';
 
-/** The options of a schedule that calls a task. */
+/**
+ * The options of a schedule that calls a task.
+ * @inline
+ */
 interface TickOptions extends Pick<CallOptions, 'kwargs' | 'expires' | 'priority'> {
-  /** `skip` drops a tick while the request of the last has not ended. Default: `'allow'`. */
+  /** `'skip'` drops a tick if the schedule's previous request has not ended. Default: `'allow'`. */
   overlap?: 'allow' | 'skip';
 }
 
-/** What a schedule does at each tick, and when it ticks. */
+/**
+ * What a schedule does at each tick, and when it ticks.
+ *
+ * Give `task` to call a task, or `flush` to flush one. Give `cron` for a cron expression, or `every` for a period.
+ * With `task`, the options `args`, `kwargs`, `expires` and `priority` are those of each call, and `overlap: 'skip'`
+ * drops a tick if the schedule's previous request has not ended.
+ */
 export type ScheduleOptions<Args extends unknown[] = unknown[]> = (
   | ({ task: TaskClient<Args> | string; args?: NoInfer<Args>; flush?: never } & TickOptions)
   | { flush: { readonly name: string } | string; task?: never }

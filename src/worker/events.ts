@@ -9,7 +9,7 @@ import { isRetry, type Trigger } from '../batch/request.js';
 import type { Settlement } from '../store/settlement.js';
 import type { Worker } from './worker.js';
 
-/** A batch, as events tell of it. */
+/** What every event about a batch says of that batch. */
 export interface BatchEvent {
   task: string;
   id: string;
@@ -48,7 +48,7 @@ export interface RequestEvent {
 /** What a worker emits. Each batch has `batchStart`, then `batchSuccess` or `batchFailure`, then `batchEnd`. */
 export interface WorkerEvents {
   batchStart: [BatchEvent];
-  /** With `acksLate`, a request that has seen two workers die now runs alone, with a fresh time limit. */
+  /** With `acksLate`: a request that was held by two workers that died is now run alone, with a fresh time limit. */
   batchIsolate: [BatchEvent];
   /** The handler returned `value`. */
   batchSuccess: [BatchEvent & { value: unknown }];

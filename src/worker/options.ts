@@ -10,8 +10,8 @@ export interface WorkerOptions {
   /** How many batches run at once, over all tasks. Default: 8. */
   concurrency?: number;
   /**
-   * How long a worker may be unheard before its batches are recovered. A short one mistakes pauses for deaths. Default:
-   * 15.
+   * How long a worker may be out of contact with Redis before other workers treat it as dead and recover its batches.
+   * With a short lease, a brief pause can be mistaken for a death. Default: 15.
    */
   lease?: Seconds;
   /** How long `stop()` waits for running batches. Keep it below your platform's grace period. Default: 25. */

@@ -99,15 +99,15 @@ export class Worker extends EventEmitter<WorkerEvents> {
     return !this.#stopping && this.#host.broker.connection.isReady && this.#leases?.isHealthy === true;
   }
 
-  /** Whether it has work in hand: a batch, outcomes to store, or a callback, a tick or Celery's messages to pass on. */
+  /** Whether it is running a batch, storing outcomes, or passing on a callback, a schedule's tick or Celery's messages. */
   get isBusy(): boolean {
     const memberships = [...this.#consumers.values()].map(({ membership }) => membership);
     return [...memberships, ...this.#services].some((part) => part.isBusy);
   }
 
   /**
-   * Its running batches, oldest first, if they have held all its slots, or the memory that another batch waits for, for
-   * a lease or longer. Otherwise it is empty.
+   * The batches that are holding this worker up, oldest first. It is empty unless, for a whole `lease`, running batches
+   * have filled every slot or used the memory that the next batch needs.
    */
   get stuck(): StuckBatch[] {
     if (!this.#parts) return [];

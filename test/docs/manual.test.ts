@@ -342,10 +342,13 @@ test('every link between pages leads somewhere', () => {
         .replace(/[^\w -]/g, '')
         .replaceAll(' ', '-'),
     );
-  const broken = pages.flatMap((page) =>
+  const generated = readdirSync(join(root, 'docs/api'), { recursive: true }).filter((name) => name.endsWith('.md'));
+  const broken = [...pages, ...generated.map((name) => `docs/api/${name}`)].flatMap((page) =>
     [...textOf(page).matchAll(/\]\((?!https?:)([^)#]*)#?([^)]*)\)/g)].flatMap(([link, file, anchor]) => {
       const path = file ? join(root, dirname(page), file) : join(root, page);
-      return existsSync(path) && (!anchor || anchorsOf(path).includes(anchor)) ? [] : `${page}: ${link}`;
+      // TypeDoc numbers its anchors and writes some as HTML, so only the files of its links are checked.
+      const hasAnchor = () => !anchor || page.startsWith('docs/api/') || anchorsOf(path).includes(anchor);
+      return existsSync(path) && hasAnchor() ? [] : `${page}: ${link}`;
     }),
   );
   expect(broken).toEqual([]);
