@@ -134,7 +134,7 @@ describe('call and result', () => {
       await task.applyAsync([], { id: 'delayed', eta: '2099-01-01T00:00:00Z' });
 
       for (const [id, text, more] of [
-        ['running', 'running', {}],
+        ['running', `running on ${task.worker.id}`, { worker: task.worker.id }],
         ['waiting', 'waiting', {}],
         ['delayed', 'delayed until 2099-01-01T00:00:00Z', { dueAt: '2099-01-01T00:00:00.000Z' }],
       ]) {

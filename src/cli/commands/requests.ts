@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import type { App, AsyncResult, Result } from '../../index.js';
+import type { App, AsyncResult, Result, TaskClient } from '../../index.js';
 import type { AnswerFlags, ArgumentFlags, AskingFlags, SendingFlags } from '../command.js';
 import {
   addCommand,
@@ -84,7 +84,7 @@ async function call(flags: CallFlags, name: string, given: unknown[]): Promise<v
     else await noteIfStalled(task);
     if (!flags.wait) return;
     await noteIfBuffered(task);
-    await showResult(request, flags);
+    await showResult(task, request, flags);
   };
   await withApp(flags, send, { allowEviction });
 }
@@ -96,7 +96,7 @@ function result(flags: ResultFlags, name: string, id: string): Promise<void> {
     // With ignoreResult, Redis still knows a request that has not ended, and one that overrode the option has a result.
     const { stage } = await request.peek();
     if (stage === 'unknown' || (stage !== undefined && flags.wait)) await requireResults(task);
-    await showResult(request, flags);
+    await showResult(task, request, flags);
   });
 }
 
@@ -117,12 +117,13 @@ function revoke(flags: AskingFlags, name: string, ids: string[]): Promise<void> 
   });
 }
 
-async function showResult(request: AsyncResult, flags: ResultFlags): Promise<void> {
+async function showResult(task: TaskClient, request: AsyncResult, flags: ResultFlags): Promise<void> {
   const waited = flags.wait
     ? await request.get({ timeout: flags.timeout }).catch((error: unknown) => error)
     : undefined;
   const result = await request.peek();
-  answer(flags, { id: request.id, ...result }, describe(result));
+  const worker = (result.stage === 'running' && (await task.workerOf(request.id))) || undefined;
+  answer(flags, { id: request.id, ...result, worker }, describe(result, worker));
   if (result.state === 'SUCCESS') return;
   const hasFailed = result.state === 'FAILURE' || result.state === 'REVOKED';
   process.exitCode = hasFailed ? EXIT.failed : EXIT.pending;
@@ -130,9 +131,9 @@ async function showResult(request: AsyncResult, flags: ResultFlags): Promise<voi
   if (!hasFailed && waited instanceof Error) throw waited;
 }
 
-function describe(result: Result): string {
+function describe(result: Result, worker: string | undefined): string {
   const { state, stage, value, error } = result;
-  const heading = stage ? `${state} (${describeStage(result)})` : state;
+  const heading = stage ? `${state} (${worker ? `running on ${worker}` : describeStage(result)})` : state;
   if (error) return `${heading} ${error.name}: ${error.message}`;
   return value === undefined ? heading : `${heading} ${toJson(value)}`;
 }
