@@ -43,7 +43,7 @@ export interface CampaignSummary extends CampaignEnding {
   endedAt: Date | undefined;
   /** `cancel()` was called. It is `sealed` until its running batches have ended. */
   cancelled: boolean;
-  /** Requests that succeeded or failed, per second, over about the last minute. It is 0 while paused, and once ended. */
+  /** Requests that succeeded or failed, per second, over about the last minute. It is 0 while held up, and once ended. */
   throughput: number;
   /** The seconds that what is pending would take at that pace, or null if there is no pace. */
   timeLeft: number | null;

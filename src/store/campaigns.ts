@@ -69,7 +69,7 @@ export interface StoredCampaign extends CampaignProgress {
   createdAtMs: number;
   endedAtMs?: number;
   isCancelled?: boolean;
-  /** How many requests succeeded or failed in the last so many milliseconds. */
+  /** How many requests succeeded or failed in the last so many milliseconds. It is absent while the task is held up. */
   lately?: { count: number; ms: number };
   /** When time alone may change it. */
   choreInMs?: number;

@@ -153,7 +153,8 @@ describe('campaigns', () => {
   });
 
   test('the pace is that of the last minute, and leaves out a pause', async () => {
-    const task = await serve(redis, HELD, () => {});
+    // The lease outlasts the jumps of the clock.
+    const task = await serve(redis, HELD, () => {}, 1, { lease: 7_200 });
     const spring = task.campaign('spring');
     await spring.add(range(600), () => ({ args: [], countdown: 86_400 }));
     expect(await spring.status()).toMatchObject({ throughput: 0, timeLeft: null });
@@ -176,6 +177,24 @@ describe('campaigns', () => {
     await spring.resume();
     await runAt(4_020, 200);
     expect((await spring.status()).throughput).toBeGreaterThan(8);
+  });
+
+  test.each([
+    ['is paused', (task) => task.pause()],
+    ['has no worker', (task) => task.worker.stop()],
+    ['rests for long', (task) => sendAll(task, Array(10).fill('throttle'), { priority: 'high' })],
+  ])('there is no time left, in the metrics either, while the task %s', async (_, holdUp) => {
+    const task = await serve(redis, { ...HELD, flushEvery: 10 }, ([first], batch) => {
+      if (first.args[0] === 'throttle') batch.throttle(600);
+    });
+    const spring = task.campaign('spring');
+    const registry = registerMetrics(makeApp(redis), { backlog: 'all' });
+    await add(spring, range(15));
+    await expect.poll(() => registry.metrics()).toContain('sheaf_campaign_seconds_left{');
+
+    await holdUp(task);
+    await expect.poll(() => spring.status()).toMatchObject({ pending: 5, throughput: 0, timeLeft: null });
+    expect(await registry.metrics()).not.toContain('sheaf_campaign_seconds_left{');
   });
 });
 
@@ -202,7 +221,7 @@ test('`sheaf status` and the metrics give campaigns, priorities, keys, limits an
 
   const { stdout } = await run(redis, ['status', 'task']);
   for (const line of [
-    /^c14 +task +2 of 3 +0 +[\d.]+ +[\d.]+ m?s +open$/m,
+    /^c14 +task +2 of 3 +0 +0 +- +open$/m,
     /^and 5 more campaigns of task$/m,
     /^provider +40 requests\/h +2 /m,
     /^task task +20 requests\/h +2 /m,
@@ -222,7 +241,6 @@ test('`sheaf status` and the metrics give campaigns, priorities, keys, limits an
     'sheaf_skipped_ticks{task="task"}': (await task.status()).skippedTicks,
     'sheaf_active_campaigns{task="task"}': 15,
     'sheaf_campaign_requests{task="task",campaign="c14",state="succeeded"}': 2,
-    'sheaf_campaign_seconds_left{task="task",campaign="c14"}': expect.any(Number),
     'sheaf_task_limit_used_ratio{task="task",of="requests",rate="20/h"}': 0.1,
     'sheaf_shared_limit_used_ratio{limit="provider",of="requests",rate="40/h"}': 0.05,
   });
@@ -249,6 +267,23 @@ describe('forget', () => {
     expect((await task.applyAsync(['ada'], { id: 'own' })).duplicate).toBe(false);
     expect(await outsider.taskNames()).toEqual(['task']);
     expect(await task.stats()).toMatchObject({ waiting: 1, paused: false });
+  });
+
+  test('a call that races it is kept, and its task stays listed', async () => {
+    const [operator, caller] = [makeApp(redis), makeApp(redis)];
+    const names = range(30).map((index) => `task-${index}`);
+    for (const [index, name] of names.entries()) {
+      await caller.sendTask(name);
+      await caller.taskNamed(name).purge();
+      const forgetting = operator.taskNamed(name).forget();
+      const calling = async () => {
+        for (const _ of range(index % 6)) await redis.client.ping();
+        await caller.sendTask(name);
+      };
+      await Promise.allSettled([forgetting, calling()]);
+      expect((await caller.taskNamed(name).stats()).waiting).toBe(1);
+    }
+    expect((await makeApp(redis).taskNames()).sort()).toEqual(names.sort());
   });
 
   test.each([

@@ -20,6 +20,9 @@ local wake = require('wake')
 local M = {}
 local call, meta = redis.call, task.meta
 
+-- A shorter rest comes and goes between batches, and is part of the task's pace.
+local LONG_REST_MS = 30000
+
 local function liveWorkers()
   local workers = {}
   for _, worker in ipairs(call('ZRANGE', keys.leases, task.now, '+inf', 'BYSCORE')) do
@@ -38,6 +41,13 @@ local function describeRest()
   end
   local reason = meta.isSharedThrottled == 1 and 'throttle' or 'rateLimit'
   return { reason = reason, untilMs = meta.sharedUntil, limit = meta.sharedBy }
+end
+
+-- Whether the task will start no batch for now, so that its recent pace says nothing of what is to come.
+function M.isHeldUp()
+  if meta.isPaused == 1 or call('ZCOUNT', keys.leases, task.now, '+inf') == 0 then return true end
+  local rest = task.rule() and describeRest()
+  return rest and rest.untilMs - task.now >= LONG_REST_MS
 end
 
 -- The keys whose rests end first.

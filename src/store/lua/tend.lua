@@ -8,6 +8,7 @@ local bulk = require('bulk')
 local campaigns = require('campaigns')
 local format = require('format')
 local history = require('history')
+local inspect = require('inspect')
 local keys = require('keys')
 local lanes = require('lanes')
 local purge = require('purge')
@@ -123,8 +124,11 @@ function M.read(args)
     found[#found + 1] = campaign and not (args.isActive and campaign.endedAt) and campaign or nil
   end
   local hasCallback = campaigns.save()
+  local isHeldUp = #found > 0 and inspect.isHeldUp()
   for i, campaign in ipairs(found) do
-    found[i] = cjson.encode(campaigns.describe(campaign))
+    local description = campaigns.describe(campaign)
+    if isHeldUp then description.lately = nil end
+    found[i] = cjson.encode(description)
   end
   return { campaigns = found, cursor = numbers[args.limit + 1] and numbers[args.limit], hasCallback = hasCallback }
 end
