@@ -25,7 +25,14 @@ const READS: { [Name in keyof Reads]: (call: Call) => Promise<Reads[Name]> } = {
     const active = call.query.get('active') === 'true';
     return (await taskOf(call)).campaigns({ limit: CAMPAIGNS_PER_PAGE, cursor: optional(call, 'cursor'), active });
   },
-  campaign: async (call) => campaignOf(await taskOf(call), call).status(),
+  async campaign(call) {
+    const task = await taskOf(call);
+    const campaign = campaignOf(task, call);
+    // Dead letters know only a campaign's name, and outlive it. They are counted first, so no new failure is an excess.
+    const groups = await task.deadLetters.groups({ limit: MAX_GROUPS, campaign: campaign.name });
+    const status = await campaign.status();
+    return { ...status, hasEarlierLetters: groups.reduce((sum, { count }) => sum + count, 0) > status.failed };
+  },
   async groups(call) {
     return (await taskOf(call)).deadLetters.groups({ limit: MAX_GROUPS, campaign: optional(call, 'campaign') });
   },
@@ -109,9 +116,14 @@ function campaignOf(task: TaskClient, call: Call): Campaign {
   return task.campaign(required(call, 'campaign'));
 }
 
-// Unlike other parameters, a key may be empty.
+// A key comes as JSON. It may be empty, or be cut in the middle of a character, which an address cannot spell.
 function keyOf(call: Call): string {
-  return optional(call, 'key') ?? required(call, 'key');
+  const text = required(call, 'key');
+  try {
+    return JSON.parse(text);
+  } catch {
+    throw new HttpError(400, 'The parameter "key" must be JSON.');
+  }
 }
 
 // "All" must be asked for by name, so that a lost parameter never widens a removal.

@@ -216,7 +216,8 @@ export interface Reads {
   history: HistoryView;
   backlog: BacklogView;
   campaigns: { items: CampaignView[]; cursor?: string };
-  campaign: CampaignView;
+  /** `hasEarlierLetters`: it has more dead letters than failures, so some are of an expired campaign of its name. */
+  campaign: CampaignView & { hasEarlierLetters: boolean };
   groups: GroupView[];
   letters: LetterPage;
   letter: LetterView;

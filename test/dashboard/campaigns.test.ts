@@ -1,6 +1,6 @@
 import { readFile } from 'node:fs/promises';
 import { expect, test } from 'vitest';
-import { HELD } from '../engine/support.js';
+import { HELD, shiftClock } from '../engine/support.js';
 import { gate, makeApp, range, recorder, serve, useRedis } from '../support/harness.js';
 import { answer, button, openFirstLetter, region, shows, tells, useBrowser } from './browser.js';
 import { startDashboard, withDeadLetters } from './support.js';
@@ -57,7 +57,7 @@ test('a campaign is paused, resumed and cancelled, and no other is', async () =>
   await shows(page.getByRole('dialog'), 'Of its 10 pending requests');
   await answer(page, 'Cancel campaign');
   await tells(page, 'Cancelled spring. 2 requests had already started.');
-  await shows(panel, /^springCancelling.*Download outcomesIt ends with the 2 requests/);
+  await shows(panel, /^springCancelling.*Download outcomesWhat has started will finish.*2 requests left/);
   busy.open();
   await shows(panel, /^springCancelled.*Succeeded2Failed0Revoked8Pending0/);
   await expect.poll(values).toEqual([0, 1, 'a', 'b']);
@@ -102,6 +102,22 @@ test("a campaign's failures are replayed in a second round, and its outcomes dow
   await shows(region(page, 'Campaign'), /Finished.*round 2.*Succeeded2Failed0/);
   expect([task.succeeded, (await task.stats()).dead]).toEqual([['ada', 'bob'], 1]);
   expect(await download()).toContain("'=spring/ada,SUCCESS,,");
+});
+
+test('a campaign that expires on show goes, and the next of its name says whose failures it lists', async () => {
+  const task = await withDeadLetters(redis, ['outside']);
+  await add(task.campaign('weekly'), ['ada']);
+  await task.campaign('weekly').seal();
+  await task.campaign('weekly').wait();
+  const page = await openCampaign('weekly');
+  await shows(region(page, 'Failures'), /^Failures1Replay allRemove all1Error boom/);
+
+  await task.worker.stop();
+  await shiftClock(redis, 90_000_000);
+  await shows(region(page, 'Campaign'), 'does not exist');
+  expect(await page.getByRole('button').count()).toBe(0);
+  await add(task.campaign('weekly'), ['bob']);
+  await shows(region(page, 'Failures'), 'Some of these are from an earlier campaign of this name');
 });
 
 test('among 1,000 campaigns, one is found by paging, by not having ended, and by its name', async () => {

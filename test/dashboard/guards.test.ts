@@ -11,7 +11,7 @@ const redis = useRedis();
 const pathsOf = (names, query) => names.split(' ').map((name) => `api/${name}?task=task&${query}`);
 const ACTIONS = [
   ...pathsOf('flush pause resume replay remove', 'all=true'),
-  ...pathsOf('flush-key purge-key', 'key=key'),
+  ...pathsOf('flush-key purge-key', 'key=%22key%22'),
   ...pathsOf('pause-campaign resume-campaign cancel-campaign replay remove', 'campaign=spring'),
 ];
 const READS = [
@@ -169,6 +169,8 @@ describe('what may change', () => {
       [post, 'api/purge-key?task=task', 400, /"key" is missing/],
       [post, 'api/cancel-campaign?task=task', 400, /"campaign" is missing/],
       [post, 'api/pause-campaign?task=task&campaign=sprung', 404, /"sprung" does not exist/],
+      [post, 'api/purge-key?task=task&key=ada', 400, /must be JSON/],
+      [post, 'api/purge-key?task=task&key=null', 400, /key must be text/],
       [http, 'api/outcomes?task=task&campaign=sprung', 404, /"sprung" does not exist/],
       [http, 'api/campaigns?task=task&cursor=x', 400, /cursor/],
       [http, 'api/letters?task=task&cursor=%ff', 400, /cursor/],

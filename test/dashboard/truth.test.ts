@@ -2,6 +2,7 @@
 import { describe, expect, test } from 'vitest';
 import { HELD, shiftClock } from '../engine/support.js';
 import { gate, makeApp, range, sendAll, serve, startWorker, useRedis } from '../support/harness.js';
+import { spawnWorker } from '../support/processes.js';
 import { ownProxy } from '../support/servers.js';
 import {
   answer,
@@ -14,7 +15,7 @@ import {
   tells,
   useBrowser,
 } from './browser.js';
-import { startDashboard, withDeadLetters, withSupersededLetter } from './support.js';
+import { http, post, startDashboard, withDeadLetters, withSupersededLetter } from './support.js';
 
 const redis = useRedis();
 const open = useBrowser();
@@ -101,6 +102,37 @@ describe('it says what is so', () => {
     await button(region(page, 'Dead letters'), 'Replay').last().click();
     await tells(page, DOUBT);
     await expect.poll(() => task.succeeded).toEqual(['b', 'a']);
+  });
+
+  test('so may each change to a campaign or a key whose reply Redis loses', async () => {
+    const task = await serve(redis, { ...HELD, groupBy: () => 'key' }, () => {});
+    await task.campaign('spring').add(range(2), () => ({ args: [] }));
+    const proxy = await ownProxy(redis.server);
+    const url = await startDashboard(proxy, {}, { sendTimeout: 0.5 });
+
+    for (const [action, script] of Object.entries({
+      'pause-campaign': 'campaign-steer',
+      'resume-campaign': 'campaign-steer',
+      'cancel-campaign': 'campaign-steer',
+      'flush-key': 'steer',
+      'purge-key': 'purge',
+    })) {
+      await expect.poll(async () => (await http(url, 'api/overview')).status).toBe(200);
+      proxy.dropReply(script, 'refuse');
+      const reply = await post(url, `api/${action}?task=task&campaign=spring&key=%22key%22`);
+      expect([action, reply.status, reply.body.mayBeDone]).toEqual([action, 503, true]);
+      proxy.restore();
+    }
+  });
+
+  test('the requests of several killed workers are one group', async () => {
+    const task = makeApp(redis).taskNamed('task');
+    await sendAll(task, range(2));
+    const setup = ({ app, die }) => app.task('task', {}, die);
+    await Promise.all(range(2).map(() => spawnWorker(redis, setup, { lease: 1, concurrency: 1 }).exited));
+    await serve(redis, { flushEvery: 1 }, () => {}, 1, { lease: 1 });
+    const page = await open(await startDashboard(redis));
+    await shows(region(page, 'Dead letters'), /all2WorkerLostError task "task": worker … died.*this request\.Replay/);
   });
 
   test('an opened letter that is replayed and fails again shows its new details', async () => {
@@ -211,6 +243,37 @@ describe('it does what was chosen', () => {
     }
     expect(posts).toEqual(['pause', 'resume', 'pause']);
     expect((await task.stats()).paused).toBe(true);
+  });
+
+  test('a double click on Download outcomes saves one file', async () => {
+    const spring = makeApp(redis).taskNamed('task').campaign('spring');
+    await spring.add(range(2), () => ({ args: [] }));
+    await spring.cancel();
+    const page = await open(`${await startDashboard(redis, { readOnly: true })}#task=task&campaign=spring`);
+    const asked = [];
+    page.on('request', (request) => request.url().includes('api/outcomes') && asked.push(request));
+    const download = button(page, 'Download outcomes');
+    await doubleClick(page, download, () => tells(page, 'Downloaded').then(() => download.click({ trial: true })));
+    expect(asked).toHaveLength(1);
+  });
+
+  test('keys that would look alike are told apart, and a purge gets just the one that was chosen', async () => {
+    const task = await serve(redis, { ...HELD, groupBy: ({ args }) => args[0] }, () => {});
+    const halfEmoji = '😀'.slice(0, 1);
+    await sendAll(task, ['', ' ', 'a b', 'a b ', 'a\nb', 'a+&=%41#', '\ufffd', halfEmoji]);
+    const page = await open(await startDashboard(redis));
+    const rows = region(page, 'Waiting').getByRole('listitem');
+    await expect
+      .poll(async () => (await rows.locator('code').allTextContents()).sort())
+      .toEqual(['" "', '""', '"\\u{d83d}"', '"a b "', '"a\\u{a}b"', 'a b', 'a+&=%41#', '\ufffd']);
+
+    for (const name of ['"\\u{d83d}"', '""', 'a+&=%41#']) {
+      await button(rows.filter({ hasText: name }), 'Purge').click();
+      await answer(page, 'Purge');
+      await tells(page, `Purged 1 waiting request under ${name}.`);
+    }
+    const left = (await task.backlog()).largestKeys.map(({ key }) => key);
+    expect(left.sort()).toEqual([' ', 'a\nb', 'a b', 'a b ', '\ufffd']);
   });
 
   test('the second half of a double click does not answer the question that the first half asked', async () => {

@@ -15,16 +15,21 @@ const SETTLE_MS = 500;
 const isSettling = signal(false);
 let settleTimer: number | undefined;
 
-/** A button that changes Redis. One gesture runs it once, be that a double click or a key that is held down. */
-export function Action({
-  run,
-  isPrimary,
-  children,
-}: Parent & { run(): Promise<unknown>; isPrimary?: boolean }): VNode | null {
+interface Props extends Parent {
+  run(): Promise<unknown>;
+  isPrimary?: boolean;
+}
+
+/** A button that changes Redis. */
+export function Action(props: Props): VNode | null {
+  return overview.value?.readOnly === false ? <OnceButton {...props} isDisabled={isSettling.value} /> : null;
+}
+
+/** A button that one gesture runs once, be that a double click or a key that is held down. */
+export function OnceButton({ run, isPrimary, isDisabled, children }: Props & { isDisabled: boolean }): VNode {
   const isBusy = useSignal(false);
-  if (overview.value?.readOnly !== false) return null;
   const onClick = async ({ detail: clicks }: MouseEvent): Promise<void> => {
-    if (isBusy.value || isSettling.value || clicks > 1) return;
+    if (isBusy.value || isDisabled || clicks > 1) return;
     isBusy.value = true;
     await run();
     isBusy.value = false;
@@ -35,7 +40,7 @@ export function Action({
       class="button"
       data-kind={isPrimary ? 'primary' : undefined}
       aria-busy={isBusy.value}
-      aria-disabled={isBusy.value || isSettling.value}
+      aria-disabled={isBusy.value || isDisabled}
       onClick={onClick}
       onKeyDown={(event) => event.repeat && event.key === 'Enter' && event.preventDefault()}
     >

@@ -73,6 +73,15 @@ export function abridged(text: string, length = 100): string {
   return `${characters.slice(0, length / 2).join('')}…${characters.slice(-length / 2).join('')}`;
 }
 
+/** A key of `groupBy`, quoted if it would otherwise show as nothing or as another key. */
+export function spellKey(key: string): string {
+  const escaped = key.replace(
+    /[^\S ]|[\p{Cc}\p{Cf}\p{Cs}]|(?<= ) /gu,
+    (odd) => `\\u{${odd.codePointAt(0)?.toString(16)}}`,
+  );
+  return escaped === key && /^[^ "](.*[^ ])?$/.test(key) ? key : `"${escaped}"`;
+}
+
 /** Text without its case and its accents, for a search. */
 export function folded(text: string): string {
   return text.normalize('NFKD').replace(/\p{M}/gu, '').toUpperCase();

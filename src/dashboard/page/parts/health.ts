@@ -73,7 +73,7 @@ export function healthOfCampaign(campaign: CampaignView): Health & { isMoving?: 
     return { tone: 'bad', label: 'Abandoned', explanation };
   }
   if (campaign.cancelled) {
-    const explanation = `It ends with the ${counted(pending, 'request')} that had already started.`;
+    const explanation = `What has started will finish, and the rest is revoked. It has ${counted(pending, 'request')} left.`;
     return { tone: 'warn', label: 'Cancelling', explanation };
   }
   if (campaign.paused) {

@@ -1,12 +1,11 @@
 // One campaign: how far it has got, its controls and its failures.
 import type { VNode } from 'preact';
-import { useState } from 'preact/hooks';
 import type { CampaignView } from '../../wire.js';
 import { useRead } from '../data/live.js';
 import { linkTo } from '../data/route.js';
 import { readOutcomes } from '../data/server.js';
-import { Action, perform, withOutlook } from '../parts/action.js';
-import { Badge, Button, Card, Stat, Unknown, When } from '../parts/basics.js';
+import { Action, OnceButton, perform, withOutlook } from '../parts/action.js';
+import { Badge, Card, Stat, Unknown, When } from '../parts/basics.js';
 import { counted, duration, figure, joined, NONE, perSecond } from '../parts/format.js';
 import { healthOfCampaign } from '../parts/health.js';
 import { type Outcome, report } from '../parts/notices.js';
@@ -28,7 +27,13 @@ export function Campaign({ task, name }: { task: string; name: string }): VNode 
   return (
     <>
       <Panel campaign={campaign} />
-      <DeadLetters title="Failures" scope={scope} count={campaign.failed} canReplay={!campaign.cancelled} />
+      <DeadLetters title="Failures" scope={scope} count={campaign.failed} canReplay={!campaign.cancelled}>
+        {campaign.hasEarlierLetters && (
+          <p class="explanation" data-tone="warn">
+            Some of these are from an earlier campaign of this name, which has expired. A replay sends them too.
+          </p>
+        )}
+      </DeadLetters>
     </>
   );
 }
@@ -147,30 +152,27 @@ function tooLate({ name, cancelled }: CampaignView): Outcome {
 }
 
 function Download({ campaign: { task, name, total, pending } }: { campaign: CampaignView }): VNode {
-  const [isBusy, setBusy] = useState(false);
   const save = async (): Promise<void> => {
     const href = URL.createObjectURL(await readOutcomes({ task, campaign: name }));
     Object.assign(document.createElement('a'), { href, download: `${name}.csv` }).click();
     URL.revokeObjectURL(href);
   };
-  const onClick = async (): Promise<void> => {
+  const run = (): Promise<void> => {
     const doing = `Downloading the outcomes of ${name}`;
     const text = joined([
       `Downloaded the outcomes of ${name}.`,
       pending > 0 && 'Pending requests are not in the file.',
     ]);
-    setBusy(true);
-    await report(
+    return report(
       doing,
       save,
       () => ({ text }),
       ({ message }) => `${doing} failed. ${message}`,
     );
-    setBusy(false);
   };
   return (
-    <Button isDisabled={isBusy || total === pending} onClick={onClick}>
+    <OnceButton isDisabled={total === pending} run={run}>
       Download outcomes
-    </Button>
+    </OnceButton>
   );
 }

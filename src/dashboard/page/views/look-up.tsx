@@ -32,7 +32,8 @@ export function LookUp({ id }: { id: string }): VNode {
       {found?.requests.length === 0 && (
         <Empty>
           <Badge tone="calm" label="PENDING" /> No task knows this id. It was never sent, or it has ended and its result
-          is not kept. In a campaign, an id has the form <code>campaign/id</code>.
+          is not kept. In a campaign, an id has the form <code>campaign/id</code>, with any <code>/</code> or{' '}
+          <code>%</code> in the campaign’s name written as <code>%2F</code> or <code>%25</code>.
         </Empty>
       )}
       {found?.requests.map((request) => (

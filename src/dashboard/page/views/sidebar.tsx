@@ -4,7 +4,18 @@ import type { LimitView, Overview, ScheduleView, TaskView, Time, WindowView, Wor
 import { secondsUntil } from '../data/live.js';
 import { linkTo, route, viewOf } from '../data/route.js';
 import { Card, Empty, Meter, When } from '../parts/basics.js';
-import { abridged, clock, counted, duration, exactDuration, figure, joined, moment, percent } from '../parts/format.js';
+import {
+  abridged,
+  clock,
+  counted,
+  duration,
+  exactDuration,
+  figure,
+  joined,
+  moment,
+  percent,
+  spellKey,
+} from '../parts/format.js';
 import { restLabel } from '../parts/health.js';
 import { CampaignRow } from './campaigns.js';
 
@@ -103,7 +114,7 @@ function TaskLimits({ task: { name, windows, resting, restingKeys } }: { task: T
       <Windows windows={windows} />
       {resting?.limit === null && <Rest who={restLabel(resting.reason)} until={resting.until} />}
       {restingKeys.first.map(({ key, reason, until }) => (
-        <Rest key={key} who={`${abridged(key, 40)} is ${restLabel(reason).toLowerCase()}`} until={until} />
+        <Rest key={key} who={`${abridged(spellKey(key), 40)} is ${restLabel(reason).toLowerCase()}`} until={until} />
       ))}
       {restingKeys.count > 0 && <small>{counted(restingKeys.count, 'key')} resting</small>}
     </li>

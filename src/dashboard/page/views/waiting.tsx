@@ -6,7 +6,7 @@ import { secondsUntil, useRead } from '../data/live.js';
 import { linkTo } from '../data/route.js';
 import { Action, perform, withOutlook } from '../parts/action.js';
 import { Badge, Card, Segments, Unknown } from '../parts/basics.js';
-import { abridged, counted, duration, figure } from '../parts/format.js';
+import { abridged, counted, duration, figure, spellKey } from '../parts/format.js';
 import { ask, Subject } from '../parts/question.js';
 import { useSteadyOrder } from '../parts/steady.js';
 
@@ -65,7 +65,7 @@ function Keys({ task, keys }: { task: TaskView; keys: KeyView[] }): VNode {
         {rows.map((row) => (
           <li key={row.key} class="row">
             <p class="name">
-              <code title={row.key}>{abridged(row.key)}</code>
+              <code title={spellKey(row.key)}>{abridged(spellKey(row.key))}</code>
               {row.priority !== 'normal' && (
                 <Badge tone={row.priority === 'high' ? 'busy' : 'calm'} label={row.priority} />
               )}
@@ -95,15 +95,16 @@ function Keys({ task, keys }: { task: TaskView; keys: KeyView[] }): VNode {
 
 // Rows come and go by themselves, so even a flush names its key first.
 async function flushKey(task: string, { key, restingUntil }: KeyView): Promise<void> {
+  const name = abridged(spellKey(key));
   const body = (
     <>
-      <Subject of={task}>{key}</Subject>
+      <Subject of={task}>{spellKey(key)}</Subject>
       <p>What waits under it becomes due, whatever the flush rule says.</p>
     </>
   );
   if (!(await ask({ title: 'Flush this key?', body, verb: 'Flush' }))) return;
-  const due = `Whatever waits under ${abridged(key)} is due now.`;
-  await perform(`Flushing ${abridged(key)}`, 'flush-key', { task, key }, () => {
+  const due = `Whatever waits under ${name} is due now.`;
+  await perform(`Flushing ${name}`, 'flush-key', { task, key: JSON.stringify(key) }, () => {
     const rest = restingUntil ? secondsUntil(restingUntil) : 0;
     return rest > 0
       ? { text: `${due} The key rests, so nothing starts for ${duration(rest)}.`, isWarning: true }
@@ -112,19 +113,20 @@ async function flushKey(task: string, { key, restingUntil }: KeyView): Promise<v
 }
 
 async function purgeKey(task: string, { key }: KeyView): Promise<void> {
+  const name = abridged(spellKey(key));
   const effect =
     'All its requests that are waiting or delayed end as REVOKED, in campaigns too. This cannot be undone.';
   const body = (
     <>
-      <Subject of={task}>{key}</Subject>
+      <Subject of={task}>{spellKey(key)}</Subject>
       <p>{effect}</p>
     </>
   );
   if (!(await ask({ title: 'Purge this key?', body, verb: 'Purge', isDangerous: true }))) return;
-  await perform(`Purging ${abridged(key)}`, 'purge-key', { task, key }, ({ purged }) => {
-    if (purged > 0) return { text: `Purged ${counted(purged, 'waiting request')} under ${abridged(key)}.` };
+  await perform(`Purging ${name}`, 'purge-key', { task, key: JSON.stringify(key) }, ({ purged }) => {
+    if (purged > 0) return { text: `Purged ${counted(purged, 'waiting request')} under ${name}.` };
     return {
-      text: `Nothing was waiting under ${abridged(key)} any more. Its requests may have started.`,
+      text: `Nothing was waiting under ${name} any more. Its requests may have started.`,
       isWarning: true,
     };
   });
