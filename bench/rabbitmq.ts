@@ -1,8 +1,9 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { connect } from 'amqplib';
 import { startRabbit } from '../scripts/rabbitmq-server.js';
 import { currentBuild } from './builds.js';
 import { celeryCall } from './celery.js';
-import { inCalls, type Load, makePayloads } from './load.js';
+import { inCalls, type Load, makePayloads, nowMs } from './load.js';
 import type { Rig, Team } from './rig.js';
 import { type Experiment, measureInRounds } from './rounds.js';
 import { note, type Row, type Sample, type Settings } from './row.js';
@@ -10,7 +11,7 @@ import { drain } from './trials.js';
 
 /**
  * Drains a classic queue of persistent messages as Celery writes them. Sheaf also stores and runs each, and keeps no
- * result. Both contenders have one process, and the clock starts before they connect.
+ * result. Each contender has one process, which connects before the clock starts.
  */
 export async function measureRabbit(rig: Rig, settings: Settings): Promise<Row[]> {
   const { batchSize, payloadBytes } = settings;
@@ -22,7 +23,17 @@ export async function measureRabbit(rig: Rig, settings: Settings): Promise<Row[]
     const count = Math.ceil((settings.count * share) / batchSize) * batchSize;
     await rig.redis.flushdb();
     await channel.deleteQueue('celery');
-    await channel.assertQueue('celery');
+    // The backlog is held back by an idle consumer, since this queue serves only its first.
+    await channel.assertQueue('celery', { arguments: { 'x-single-active-consumer': true } });
+    const holder = await connection.createChannel();
+    await holder.prefetch(1);
+    await holder.consume('celery', () => {});
+    const feed = async (): Promise<number> => {
+      while ((await channel.checkQueue('celery')).consumerCount < 2) await sleep(10);
+      const startedAtMs = nowMs();
+      await holder.close();
+      return startedAtMs;
+    };
     await inCalls(makePayloads(0, count, payloadBytes), (payloads) => {
       for (const { id, body, headers } of payloads.map((payload) => celeryCall(payload, false))) {
         const json = { contentType: 'application/json', contentEncoding: 'utf-8' };
@@ -38,7 +49,7 @@ export async function measureRabbit(rig: Rig, settings: Settings): Promise<Row[]
       return channel.waitForConfirms();
     });
     const load = { url: rig.url, rabbitUrl: node.url, celery: true, count, batchSize, payloadBytes, results: false };
-    const { value, redisUs } = await drain(rig, team, { ...load, ...changes });
+    const { value, redisUs } = await drain(rig, team, { ...load, ...changes }, { feed });
     return [{ value, redisUs }];
   };
 

@@ -36,8 +36,6 @@ export const sheaf: Contender = {
     const task = define(app, load, handle);
     const worker = app.worker({ concurrency: load.concurrency });
     worker.on('batchEnd', ({ succeeded }) => onStored(succeeded));
-    // RabbitMQ's backlog cannot be put in place at one stroke, so it is there before the worker starts.
-    if (load.rabbitUrl) return { go: () => worker.start(), close: () => app.close() };
     await task.pause();
     await worker.start();
     return { go: () => task.resume(), close: () => app.close() };
