@@ -104,8 +104,10 @@ export function describeCallers(servers, python) {
         { gone: undefined },
         'é\ud800',
       ]);
+      const readsBytes = await python('import celery; celery.VERSION[:2] >= (5, 3)');
+      const bytes = readsBytes ? "b'\\xff'" : "{'__type__': 'base64', '__value__': '/w=='}";
       expect(await python('outcome(echo.delay())')).toBe(
-        "[1180591620717411303424, '2030-01-02T03:04:05.999000+00:00', {'__type__': 'base64', '__value__': '/w=='}, " +
+        `[1180591620717411303424, '2030-01-02T03:04:05.999000+00:00', ${bytes}, ` +
           "nan, -inf, -0.0, 1.8446744073709552e+19, {'gone': None}, 'é\\ud800']",
       );
     });

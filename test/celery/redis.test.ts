@@ -3,6 +3,7 @@ import { describe, expect, test } from 'vitest';
 import { freePort } from '../../scripts/redis-server.js';
 import { ownTlsRedis } from '../support/certificate.js';
 import { startWorker, testPrefix } from '../support/harness.js';
+import { spawnWorker } from '../support/processes.js';
 import { ownSentinel } from '../support/sentinel.js';
 import { ownRedis } from '../support/servers.js';
 import { describeCallers } from './callers.js';
@@ -76,6 +77,38 @@ describe('lists and keys', () => {
     await expect.poll(() => node.client.dbsize()).toBe(50);
     expect(task.app.logged.join()).not.toContain('CROSSSLOT');
   });
+});
+
+test('a part whose worker was given up for lost, and then ends it after all, is counted once', async () => {
+  const frozen = spawnWorker(
+    servers.sheaf,
+    ({ app, tell, cue }) =>
+      app.task('echo', {}, async () => {
+        tell('running');
+        await cue();
+        return 'late';
+      }),
+    { lease: 1 },
+  );
+  await frozen.started;
+  const app = servers.app();
+  const task = defineEcho(app);
+  app.task('other', {}, () => {});
+  await startWorker(app, { tasks: ['other'] });
+  const [body, chord, part] = await python(
+    'result = chord([echo.s(), echo.s().set(queue="unread")], echo.s())(); [result.id, result.parent.id, result.parent[0].id]',
+  );
+  await expect.poll(() => frozen.told).toEqual(['running']);
+  frozen.freeze();
+  await startWorker(app, { lease: 1 });
+  await expect.poll(() => servers.result(part)).toMatchObject({ result: { exc_type: 'WorkerLostError' } });
+  frozen.cue();
+  frozen.thaw();
+  await expect.poll(() => servers.result(part)).toMatchObject({ status: 'SUCCESS', result: 'late' });
+  await app.close();
+  const parts = await servers.inBackend((multi) => multi.zrange(`celery-taskset-meta-${chord}.j`, 0, -1));
+  expect(parts).toEqual([expect.stringContaining('WorkerLostError')]);
+  expect([await servers.result(body), await servers.queued(), task.seen]).toEqual([null, 0, []]);
 });
 
 test("any JSON in a later step reaches that step's queue unchanged", async () => {

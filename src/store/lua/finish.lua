@@ -76,9 +76,7 @@ function M.successes(run, resultMs)
     end
     results.writeGroup(group[1], values, resultMs)
   end
-  for _, relayed in ipairs(run.relayed) do
-    outbox.add(relayed[1], head .. relayed[2])
-  end
+  if #run.relayed > 0 then outbox.addAll(run.relayed, head) end
   for _, part in ipairs(run.campaigns) do
     local campaign = campaigns.get(part.number)
     outcomes.addAll(campaign, part)

@@ -2,6 +2,7 @@
 -- Each has a list, since not every worker can reach Celery. A message is added by the script that causes it, and stays
 -- until someone says that it was delivered. So it is delivered at least once, and the other end must make a repeat
 -- harmless.
+local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
 local line = require('line')
@@ -11,16 +12,31 @@ local M = {}
 local call, meta = redis.call, task.meta
 
 local PAGE_COUNT, PAGE_BYTES = 500, 1000000
+-- A message's size is known only once it is read, so few are read at a time.
+local READ_COUNT = 10
 -- Delivering a page twice does no harm, so another worker need not wait long before it takes over.
 local TURN_MS = 2000
 
 -- A message is the id that the caller knows, a tab and a result record. If the request is relayed whole, a newline and
 -- its line follow.
-function M.add(text, record)
+local function toMessage(text, record)
   local id, flags = line.header(text)
   local message = (line.has(flags, format.RENAMED) and id:match('^(.*)#') or id) .. '\t' .. record
-  if line.has(flags, format.RELAYED_WHOLE) then message = message .. '\n' .. text end
-  if call('RPUSH', keys.outbox, message) == 1 then redis.pcall('PUBLISH', keys.outboxChannel, '') end
+  return line.has(flags, format.RELAYED_WHOLE) and message .. '\n' .. text or message
+end
+
+function M.add(text, record)
+  if call('RPUSH', keys.outbox, toMessage(text, record)) == 1 then redis.pcall('PUBLISH', keys.outboxChannel, '') end
+end
+
+-- Takes a line and a value for each success, and the start of their records.
+function M.addAll(successes, head)
+  local messages = {}
+  for i, success in ipairs(successes) do
+    messages[i] = toMessage(success[1], head .. success[2])
+  end
+  if call('EXISTS', keys.outbox) == 0 then redis.pcall('PUBLISH', keys.outboxChannel, '') end
+  bulk.write('RPUSH', keys.outbox, messages)
 end
 
 -- A message is a serial, the campaign as it ended, and its `onEnd`, separated by tabs.
@@ -31,11 +47,13 @@ end
 
 local function firstMessages(list)
   local messages, bytes = {}, 0
-  while #messages < PAGE_COUNT and bytes < PAGE_BYTES do
-    local message = call('LINDEX', list, #messages)
-    if not message then break end
-    messages[#messages + 1], bytes = message, bytes + #message
-  end
+  repeat
+    local step = call('LRANGE', list, #messages, #messages + READ_COUNT - 1)
+    for _, message in ipairs(step) do
+      messages[#messages + 1], bytes = message, bytes + #message
+      if bytes >= PAGE_BYTES then return messages end
+    end
+  until #step < READ_COUNT or #messages >= PAGE_COUNT
   return messages
 end
 
