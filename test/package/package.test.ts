@@ -256,3 +256,14 @@ test.each(['module', 'commonjs'])('a project of type "%s" runs a task with no @o
   const project = writeFiles(join(installed, type), projectOf(type));
   expect(await runIn(project, [process.execPath, 'embed.js'])).toBe('5\n');
 });
+
+test('a worker for RabbitMQ says what to install if amqplib is missing', async () => {
+  const program = `
+    const { App } = require('sheaf');
+    const app = new App({ celery: { broker: 'amqp://127.0.0.1:1', queues: ['q'] } });
+    app.task('task', {}, () => {});
+    app.worker().start().catch((error) => console.log(error.message)).finally(() => app.close());`;
+  expect(await runIn(installed, [process.execPath, '--input-type=commonjs', '--eval', program])).toContain(
+    'npm install amqplib',
+  );
+});
