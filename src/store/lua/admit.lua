@@ -34,14 +34,6 @@ local function announce()
   wake.announce(dueAt)
 end
 
-local function park(tag, lines, readyAt, wait)
-  local requests, serial = {}, task.serials(#lines)
-  for i, text in ipairs(lines) do
-    requests[i] = { line = text, readyAt = readyAt, serial = serial + i - 1, offset = meta.clockOffset, wait = wait }
-  end
-  lanes.park(format.MAIN_BUFFER .. tag, requests)
-end
-
 -- Adds requests to the stream of a lane, and to the index. `list` has their ids, unless Sheaf made them.
 local function append(tag, count, text, readyAt, firstId, list)
   local isPlain = tag == format.PLAIN_TAG
@@ -177,7 +169,7 @@ function M.run(run, room, campaign)
   if collapseKey then
     added = replace(run, collapseKey, id, tag, readyAt, wait)
   elseif readyAt > task.now then
-    park(tag, line.split(text), readyAt, wait)
+    lanes.delay(tag, line.split(text), readyAt, wait)
   else
     append(tag, count, text, readyAt, id, list)
   end

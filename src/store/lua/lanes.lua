@@ -180,6 +180,21 @@ function M.park(name, requests)
   M.push({ { bufferName, tag, #members, age } }, members)
 end
 
+-- Parks new requests that become ready together, after now, in a lane of the task's own buffer.
+function M.delay(tag, lines, readyAt, wait)
+  local lane, serial, places, members = M.get(format.MAIN_BUFFER, tag), task.serials(#lines), {}, {}
+  local first = { readyAt = readyAt, serial = serial, offset = meta.clockOffset, wait = wait }
+  local name, markEnd, find, sub = nameOf(lane), parked.markEnd(first), string.find, string.sub
+  for i = 1, #lines do
+    local text, position = lines[i], parked.position(name, readyAt, serial + i - 1)
+    places[2 * i - 1], places[2 * i] = sub(text, 1, find(text, '\t', 1, true) - 1), position
+    members[i] = position .. markEnd .. text
+  end
+  noteChange(lane, countIn(lane, first))
+  parked.add(members)
+  ids.place(places)
+end
+
 function M.removeParked(request)
   local lane = M.get(tags.split(request.lane))
   parked.remove(request)
@@ -231,20 +246,24 @@ local function catchUpLane(lane, count, room)
   local name, age = nameOf(lane), format.NEVER
   local future = parked.position(name, task.now + 1, 0)
   while lane.nextDueAt <= task.now and count > 0 and room > 0 do
-    local page, early = parked.page(firstUncounted(lane), future, count, room), {}
-    for _, member in ipairs(page) do
-      local request = parked.parse(member)
-      local dueAt = parked.dueAt(request)
-      count, room = count - 1, room - #member
-      lane.nextDueAt, lane.nextDueSerial = request.readyAt, request.serial + 1
+    local page, early, at = parked.page(firstUncounted(lane), future, count, room), {}, 1
+    while page[at] do
+      local request = parked.parse(page[at])
+      local dueAt, alike, bytes = parked.dueAt(request), 0, 0
       if dueAt <= task.now then
-        age = math.min(age, countAsReady(lane, request))
+        age, alike, bytes = math.min(age, countAsReady(lane, request)), parked.countAlike(request, page, at + 1)
+        lane.due, lane.dueBytes = lane.due + alike, lane.dueBytes + bytes
       else
         parked.remove(request)
         request.age = request.age < request.readyAt and request.age or nil
-        request.line, request.readyAt, request.offset = member:sub(request.markLength + 1), dueAt, meta.clockOffset
+        request.line, request.offset = page[at]:sub(request.markLength + 1), meta.clockOffset
         early[#early + 1] = request
       end
+      local last = alike > 0 and parked.parse(page[at + alike]) or request
+      lane.nextDueAt, lane.nextDueSerial = last.readyAt, last.serial + 1
+      request.readyAt = dueAt
+      at, count, room =
+        at + 1 + alike, count - 1 - alike, room - (1 + alike) * request.markLength - request.size - bytes
     end
     M.park(name, early)
     if #page == 0 then

@@ -25,11 +25,15 @@ function M.position(lane, readyAt, serial)
   return lane .. string.format('%013d%016d', readyAt, serial)
 end
 
-function M.member(request)
-  local position = M.position(request.lane, request.readyAt, request.serial)
+-- What follows a request's position, up to its line.
+function M.markEnd(request)
   local age, wait = request.age or request.readyAt, request.wait or 0
-  if request.offset == 0 and age == request.readyAt and wait == 0 then return position .. '\n' .. request.line end
-  return position .. string.format(',%d,%d,%d\n', request.offset, age, wait) .. request.line
+  if request.offset == 0 and age == request.readyAt and wait == 0 then return '\n' end
+  return string.format(',%d,%d,%d\n', request.offset, age, wait)
+end
+
+function M.member(request)
+  return M.position(request.lane, request.readyAt, request.serial) .. M.markEnd(request) .. request.line
 end
 
 -- Reads all but the line, which starts after `markLength`. The member may be its first line alone.
@@ -55,6 +59,20 @@ function M.parseWhole(member)
   local request = M.parse(member)
   request.line = member:sub(request.markLength + 1)
   return request
+end
+
+-- Counts the members from one on whose marks differ from a request's only in the serial, and gives their size too. That
+-- is far quicker than parsing each. It counts no retries, since each of those has an age to be noted.
+function M.countAlike(request, members, from)
+  local serialAt, at, bytes, find = #request.lane + format.TIME_DIGITS + 1, from, 0, string.find
+  local start, endAt = request.member:sub(1, serialAt - 1), serialAt + format.SERIAL_DIGITS
+  local markEnd = request.member:sub(endAt, request.markLength)
+  while request.age == request.readyAt and members[at] do
+    local member = members[at]
+    if find(member, start, 1, true) ~= 1 or find(member, markEnd, endAt, true) ~= endAt then break end
+    at, bytes = at + 1, bytes + #member - request.markLength + 1
+  end
+  return at - from, bytes
 end
 
 -- Sorts after every member of a lane.
