@@ -25,7 +25,8 @@ export function checkOptions<Checks extends Record<string, Check<unknown>>>(
     throw new OptionError(`${where}: options must be an object, not ${given}.`);
   }
   const checked: Record<string, unknown> = {};
-  for (const [name, value] of Object.entries(options)) {
+  for (const name of Object.keys(options)) {
+    const value = (options as Record<string, unknown>)[name];
     const check = Object.hasOwn(checks, name) ? checks[name] : undefined;
     if (!check) {
       const hint = Object.hasOwn(hints, name) ? hints[name] : suggest(name, Object.keys(checks));

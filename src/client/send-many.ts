@@ -60,22 +60,34 @@ export async function sendMany<Item, Result>(
   const wrapped = middleware.send && new WrappedSend(sender, tally);
   const bulk = wrapped ? wrapped.bulk : new BulkSend(sender, tally);
 
+  const trace = captureTrace();
+  let index = 0;
+  const queue = (request: Prepared): Promise<void> | undefined => (bulk.add(request) ? bulk.flush() : undefined);
+  /** It gives a promise only if the next value must wait, since an `await` for each would cost a fifth of the time. */
+  const add = (value: Item): Promise<void> | undefined => {
+    const call = typeof toCall === 'function' ? toCall(value, index++) : undefined;
+    if (!Array.isArray(call?.args)) {
+      const [method, example] = [campaign ? 'add()' : 'delayMany()', '(value) => ({ args: [value] })'];
+      throw new OptionError(`${source.where}: ${method} needs a function that gives each call, as in ${example}.`);
+    }
+    if (wrapped) return wrapped.add(call);
+    const request = encoder.encode(call.args, optionsOf(call), trace);
+    return task?.schema
+      ? validateArgs(task.schema, call.args, source.where).then(() => queue(request))
+      : queue(request);
+  };
+
   const addAll = async (): Promise<void> => {
-    const trace = captureTrace();
-    let index = 0;
-    for await (const value of values) {
-      const call = typeof toCall === 'function' ? toCall(value, index++) : undefined;
-      if (!Array.isArray(call?.args)) {
-        const [method, example] = [campaign ? 'add()' : 'delayMany()', '(value) => ({ args: [value] })'];
-        throw new OptionError(`${source.where}: ${method} needs a function that gives each call, as in ${example}.`);
+    if (Array.isArray(values)) {
+      for (const value of values) {
+        const waiting = add(typeof value?.then === 'function' ? await value : value);
+        if (waiting) await waiting;
       }
-      if (wrapped) {
-        await wrapped.add(call);
-        continue;
+    } else {
+      for await (const value of values) {
+        const waiting = add(value);
+        if (waiting) await waiting;
       }
-      const request = encoder.encode(call.args, optionsOf(call), trace);
-      if (task?.schema) await validateArgs(task.schema, call.args, source.where);
-      if (bulk.add(request)) await bulk.flush();
     }
     // Adding nothing still creates a campaign, and keeps it from being abandoned.
     if (campaign && index === 0) await bulk.send([]);
