@@ -9,10 +9,13 @@ export type BlockLeft = [name: string, count: number, log: string];
 /** Requests that succeeded, as lua/finish.lua reads them. */
 export interface SentSuccesses {
   count: number;
-  /** Their ids: in blocks, and by themselves. Own ids are among the second. */
+  /** Their ids: in blocks, own ids, and the others. */
   blocks: BlockLeft[];
-  placed: string[];
   ownIds: string[];
+  placed: string[];
+  /** For each own id, the value that its claim is to hold, if any. */
+  ownValues: (string | false)[];
+  hasOwnValues: boolean;
   /** The headers of those that have a collapse key. */
   collapsed: string[];
   results: [group: string, fieldsAndValues: string[]][];
@@ -37,7 +40,7 @@ interface SentOutcomes {
 
 // A block's name is all of an id but its last characters.
 const SLOT_LENGTH = '.00'.length;
-// A block's outcomes are copied each time that some are added.
+// A block's outcomes are copied each time that some are added, and Redis cannot evict a claim.
 const SHORT_VALUE_LENGTH = 64;
 const HEX = Array.from({ length: 256 }, (_, value) => value.toString(16).padStart(2, '0'));
 
@@ -47,6 +50,7 @@ export class Successes {
   readonly #blocks = new Blocks();
   readonly #placed: string[] = [];
   readonly #ownIds: string[] = [];
+  readonly #ownValues: (string | false)[] = [];
   readonly #collapsed: string[] = [];
   readonly #results = new Map<string, string[]>();
   readonly #relayed: [line: string, value: string][] = [];
@@ -57,17 +61,18 @@ export class Successes {
     const { id, flags } = envelope;
     this.#count++;
     const block = isInBlock(envelope) ? this.#blocks.add(id) : undefined;
-    if (!block) this.#placed.push(id);
+    const isInCampaign = envelope.origin.tag.length > SERIAL_DIGITS;
+    const isClaimed = flags !== '' && !isInCampaign && flags.includes(OWN_ID);
+    if (!block) (isClaimed ? this.#ownIds : this.#placed).push(id);
     if (!block && envelope.collapses) this.#collapsed.push(envelope.header);
-    if (envelope.origin.tag.length > SERIAL_DIGITS) {
+    if (isInCampaign) {
       this.#ofCampaign(envelope.origin.tag).add(envelope, block, value, isKept);
       return;
     }
-    if (flags !== '') {
-      if (flags.includes(OWN_ID)) this.#ownIds.push(id);
-      if (envelope.isRelayed) this.#relayed.push([envelope.lineToFinish, value]);
-    }
-    if (!isKept) return;
+    if (flags !== '' && envelope.isRelayed) this.#relayed.push([envelope.lineToFinish, value]);
+    const isInClaim = isClaimed && isKept && value.length <= SHORT_VALUE_LENGTH && resultGroup(id) === id;
+    if (isClaimed) this.#ownValues.push(isInClaim && value);
+    if (!isKept || isInClaim) return;
     const group = block ?? resultGroup(id);
     if (!this.#results.get(group)?.push(id.slice(group.length), value)) {
       this.#results.set(group, [id.slice(group.length), value]);
@@ -80,6 +85,8 @@ export class Successes {
       blocks: this.#blocks.encode(),
       placed: this.#placed,
       ownIds: this.#ownIds,
+      ownValues: this.#ownValues,
+      hasOwnValues: this.#ownValues.some((value) => value !== false),
       collapsed: this.#collapsed,
       results: [...this.#results],
       relayed: this.#relayed,

@@ -20,6 +20,39 @@ async function untilExpired(task, result) {
 const sendAgain = (task, id, value, options = {}) =>
   expect.poll(async () => (await task.applyAsync([value], { id, ...options })).duplicate).toBe(false);
 
+describe.each([
+  ['no value', 'invoice', undefined],
+  ['a short value', 'invoice', 'é\t\n'],
+  ['a long value', 'invoice', 'x'.repeat(200)],
+  ['an id that ends like a generated one', 'invoice.2f', 7],
+])('the result of an own id, with %s', (_, id, value) => {
+  test('wakes get(), and forget() drops it but keeps the id taken', async () => {
+    const { task } = await startTask(redis, HELD, echo);
+    const result = await task.applyAsync([value], { id });
+    const getting = result.get();
+    await task.flush();
+    expect(await getting).toBe(value);
+    expect(await task.result(id).state()).toBe('SUCCESS');
+
+    await result.forget();
+    expect(await result.peek()).toMatchObject({ state: 'PENDING', stage: 'unknown' });
+    expect((await task.applyAsync([value], { id })).duplicate).toBe(true);
+  });
+
+  test('expires with its claim, and is not taken for that of the next request', async () => {
+    const { task } = await startTask(redis, HELD, echo);
+    const first = await task.applyAsync([value], { id });
+    await drain(task);
+    await shiftClock(redis, 25 * HOUR_MS);
+    expect(await first.state()).toBe('PENDING');
+
+    const second = await task.applyAsync(['second'], { id });
+    expect(await second.peek()).toMatchObject({ state: 'PENDING', stage: 'waiting' });
+    await drain(task);
+    expect(await second.get()).toBe('second');
+  });
+});
+
 describe('revoking an id that was never sent', () => {
   describe.each([
     ['waiting', {}, {}],

@@ -2,6 +2,7 @@
 -- own ids, collapse keys, `maxWaiting`, the choice of a lane, the first entry of each id in the index, campaigns'
 -- totals and the wake.
 local campaigns = require('campaigns')
+local claims = require('claims')
 local collapse = require('collapse')
 local finish = require('finish')
 local format = require('format')
@@ -69,7 +70,7 @@ local function screen(run, room, isOwn, campaign)
   if not isOwn then
     areTaken = ids.findAll(list)
   elseif not run.isKnown then
-    areTaken = outcomes.markTaken(list, campaign and ids.findAll(list) or ids.areTaken(list), campaign)
+    areTaken = outcomes.markTaken(list, campaign and ids.findAll(list) or claims.areTaken(list), campaign)
   end
   if #list <= room and areAllNew(list, areTaken) then return run.lines, list, #list end
 

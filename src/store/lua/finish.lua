@@ -5,6 +5,7 @@
 -- An `ending` has a `code` (store/results.ts), a `value` or an `error`, and `keepsResult`. A failure also has what
 -- `letters.add` takes.
 local campaigns = require('campaigns')
+local claims = require('claims')
 local collapse = require('collapse')
 local format = require('format')
 local history = require('history')
@@ -54,7 +55,7 @@ function M.request(request, ending, resultMs)
     campaigns.count(campaign, COUNTED_AS[ending.code], 1)
     return history.add(COUNTED_AS[ending.code], 1)
   end
-  if line.has(flags, format.OWN_ID) then ids.claim(id, resultMs) end
+  if line.has(flags, format.OWN_ID) then claims.add(id, resultMs) end
   M.publish(request.line, ending, resultMs)
 end
 
@@ -65,8 +66,10 @@ function M.successes(run, resultMs)
     local id, flags = line.header(header)
     collapse.release(collapse.keyIn(flags), id)
   end
-  for _, id in ipairs(run.ownIds) do
-    ids.claim(id, resultMs)
+  if #run.ownIds > 0 then
+    ids.dropAll(run.ownIds, {})
+    claims.addAll(run.ownIds, run.ownValues, resultMs)
+    if run.hasOwnValues then results.announce(table.concat(run.ownIds, '\n')) end
   end
   local head = results.head('S', resultMs)
   for _, group in ipairs(run.results) do

@@ -11,8 +11,6 @@
 --
 -- A run that is not in the main lane ends in a colon and the tag of its lane. The newest run stays in `meta` for as
 -- long as it grows, so a caller that sends one request at a time pays only for a count.
---
--- An own id stays taken for a while after its request has ended. That is its claim.
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
@@ -21,11 +19,9 @@ local task = require('task')
 local M = {}
 local call, meta = redis.call, task.meta
 
-local CLAIMS_PER_RUN = 500
 local DOT, SLASH = 46, 47
 
--- Claims are written as the script ends, and `isNewClaim` has their ids until then.
-local blocks, newClaims, isNewClaim, claimMs = {}, nil, nil, nil
+local blocks = {}
 
 -- Gives the block and the slot of an id that has the form of Sheaf's own, which may follow the name of a campaign.
 function M.slotOf(id)
@@ -160,56 +156,6 @@ function M.dropAll(placed, inBlocks)
     local held, base, log = readBlock(name)
     writeBlock(name, held - dropped[2], base, log .. dropped[3])
   end
-end
-
--- For each own id, whether it is taken: its request is held, or ended lately.
-function M.areTaken(list)
-  local taken, claims = M.findAll(list), bulk.read('HMGET', keys.claims, list)
-  for i, id in ipairs(list) do
-    taken[i] = taken[i]
-      or (isNewClaim and isNewClaim[id])
-      or (claims[i] and tonumber(claims[i]) > task.wall)
-      or (meta.hasOldClaims == 1 and call('EXISTS', keys.oldClaim .. id) == 1)
-  end
-  return taken
-end
-
--- Removes some of the claims that have run out, and gives true if there may be more. Redis does not expire them
--- itself, because its eviction takes keys that have an expiry.
-function M.sweepClaims(runCount)
-  local runs = call('ZRANGE', keys.claimEnds, '-inf', task.wall, 'BYSCORE', 'LIMIT', '0', runCount)
-  for _, run in ipairs(runs) do
-    local list, ended = {}, {}
-    for id in run:gmatch('\n([^\n]+)') do
-      list[#list + 1] = id
-    end
-    for i, endsAt in ipairs(bulk.read('HMGET', keys.claims, list)) do
-      ended[#ended + 1] = endsAt and tonumber(endsAt) <= task.wall and list[i] or nil
-    end
-    bulk.write('HDEL', keys.claims, ended)
-  end
-  bulk.write('ZREM', keys.claimEnds, runs)
-  return #runs == runCount
-end
-
-local function saveClaims()
-  local endsAt, values = bulk.digits(task.wall + claimMs), {}
-  for i, id in ipairs(newClaims) do
-    values[2 * i - 1], values[2 * i] = id, endsAt
-  end
-  bulk.write('HSET', keys.claims, values)
-  for from = 1, #newClaims, CLAIMS_PER_RUN do
-    local run = table.concat(newClaims, '\n', from, math.min(from + CLAIMS_PER_RUN - 1, #newClaims))
-    call('ZADD', keys.claimEnds, endsAt, endsAt .. '\n' .. run)
-    -- Sweeping faster than claiming keeps the count bounded at any rate.
-    M.sweepClaims(2)
-  end
-end
-
-function M.claim(id, forMs)
-  newClaims, isNewClaim, claimMs = newClaims or {}, isNewClaim or {}, forMs
-  newClaims[#newClaims + 1], isNewClaim[id] = id, true
-  task.onExit(saveClaims)
 end
 
 return M

@@ -3,6 +3,7 @@
 local buffers = require('buffers')
 local bulk = require('bulk')
 local campaigns = require('campaigns')
+local claims = require('claims')
 local history = require('history')
 local ids = require('ids')
 local keys = require('keys')
@@ -149,7 +150,7 @@ function M.poll(args)
   rollback.sweepReports(endedBefore)
   local hasMoreMarks = marks.sweep(endedBefore, SWEEP_KEYS)
   sweepNoRetry()
-  local hasMoreKeys, hasMoreClaims = receipts.sweep(SWEEP_KEYS), ids.sweepClaims(SWEEP_RUNS)
+  local hasMoreKeys, hasMoreClaims = receipts.sweep(SWEEP_KEYS), claims.sweep(SWEEP_RUNS)
   return {
     endedBeforeMs = meta.migration == 0 and endedBefore or 0,
     hasMoreToSweep = hasMoreKeys or hasMoreClaims or hasMoreMarks,

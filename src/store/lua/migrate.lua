@@ -7,6 +7,7 @@
 -- Results, claims, schedules, history, the outbox, Celery's marks and the workers' leases are the same in both formats.
 local admit = require('admit')
 local bulk = require('bulk')
+local claims = require('claims')
 local finish = require('finish')
 local format = require('format')
 local ids = require('ids')
@@ -71,7 +72,7 @@ local function convertLive(text, hasMarks)
   local converted, id, flags = convert(text)
   if line.has(flags, format.OWN_ID) then
     call('DEL', keys.oldClaim .. id)
-    if ids.areTaken({ id })[1] then return nil end
+    if claims.areTaken({ id })[1] then return nil end
   end
   if hasMarks and call('ZREM', old('revoked'), id) == 1 then
     return finish.request({ line = converted }, finish.revoked(), resultMs)

@@ -1,7 +1,9 @@
--- Stored results, and the notification that wakes `get()`. store/results.ts has the form of a record.
+-- Stored results, and the notification that wakes `get()`. store/results.ts has the form of a record. The short
+-- result of an own id is usually in its claim instead.
 --
 -- An `error` here is a table with its `json`, and its `group` if it may go into a dead letter.
 local bulk = require('bulk')
+local claims = require('claims')
 local format = require('format')
 local keys = require('keys')
 local outcomes = require('outcomes')
@@ -79,8 +81,11 @@ function M.read(id)
   local code, body = outcomes.find(id)
   if code then return M.head(code, 0) .. body, code end
   local key, field = placeOf(id)
-  local record = call('HGET', key, field)
-  if record and tonumber(record:sub(2, 1 + format.TIME_DIGITS)) > task.wall then return record, record:sub(1, 1) end
+  local record, claimed = call('HGET', key, field), field == '' and claims.result(id)
+  -- Celery may have sent the same id since.
+  local isLater = claimed and record and record:find('^[SUFX]') and claims.endOf(record) > claims.endOf(claimed)
+  if claimed and not isLater then record = claimed end
+  if record and claims.endOf(record) > task.wall then return record, record:sub(1, 1) end
 end
 
 -- The hash of the error that a record names, if it does.
@@ -92,6 +97,7 @@ end
 function M.delete(id)
   local key, field = placeOf(id)
   call('HDEL', key, field)
+  claims.dropResult(id)
 end
 
 return M
