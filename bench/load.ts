@@ -23,6 +23,8 @@ export interface Load {
   /** Sheaf only, in bulk: the requests are added to a campaign, and have ids of their own. */
   campaign?: boolean;
   ownIds?: boolean;
+  /** Sheaf only, in bulk: every request is delayed by this many seconds. */
+  countdown?: number;
 }
 
 /** The argument of every request. */

@@ -4,7 +4,7 @@ import type { Load } from './load.js';
 import type { Rig, Team } from './rig.js';
 import { type Experiment, measureInRounds } from './rounds.js';
 import { type ContenderName, note, type Row, type Sample, type Settings } from './row.js';
-import { drain, drainBacklog, enqueueBulk, enqueueSingly, flowThrough, memoryFor } from './trials.js';
+import { drain, drainBacklog, enqueueBulk, enqueueSingly, flowThrough, memoryFor, sendAndDrain } from './trials.js';
 
 type Trial = (rig: Rig, team: Team, load: Load) => Promise<Sample>;
 
@@ -26,6 +26,12 @@ interface Plan {
 const DRAIN = 'drain, no results';
 const DRAIN_RESULTS = 'drain, results';
 const BULLMQ_CONCURRENCIES = [25, 50, 100, 200, 400, 800];
+
+const MAILINGS: Record<string, Partial<Load>> = {
+  'own ids': { ownIds: true },
+  '1,000 keys': { keys: 1000, flushInterval: 0 },
+  'one countdown': { countdown: 1 },
+};
 
 function plans(distantUrl: string): Plan[] {
   const all = { sheaf: 1, bullmq: 0.05, loop: 0.5 };
@@ -92,6 +98,12 @@ function plans(distantUrl: string): Plan[] {
       shares: { sheaf: 0.5 },
       bullmqFrom: DRAIN,
     },
+    ...Object.entries(MAILINGS).map(([kind, load]) => ({
+      name: `sent and drained, ${kind}`,
+      trial: sendAndDrain,
+      load: { ...results, ...load },
+      shares: { sheaf: 0.5 },
+    })),
     { name: 'drain from Celery, no results', trial: drainCelery, shares: { sheaf: 0.15 }, bullmqFrom: DRAIN },
     {
       name: 'drain from Celery, results',
@@ -115,6 +127,13 @@ function plans(distantUrl: string): Plan[] {
       unit: 'bytes',
       // Sheaf's results are so small that a few thousand are lost in the noise of Redis's own buffers.
       shares: { ...bytes.shares, sheaf: 1 },
+    },
+    {
+      name: 'memory of a result and its own id',
+      trial: memoryOf(drainBacklog),
+      load: { ...results, ownIds: true },
+      unit: 'bytes',
+      shares: { sheaf: 0.25 },
     },
   ];
 }

@@ -58,6 +58,14 @@ export async function drainBacklog(rig: Rig, team: Team, load: Load): Promise<Dr
   return drain(rig, team, load);
 }
 
+/** Sends a backlog in bulk and then drains it, and times both. The wait for a countdown is left out. */
+export async function sendAndDrain(rig: Rig, team: Team, load: Load): Promise<Sample> {
+  const sent = await enqueueBulk(rig, team, load);
+  await sleep(1000 * (load.countdown ?? 0));
+  const drained = await drain(rig, team, load);
+  return { value: 1 / (1 / sent.value + 1 / drained.value), redisUs: Number(sent.redisUs) + Number(drained.redisUs) };
+}
+
 /** Drains while a producer sends. */
 export function flowThrough(rig: Rig, team: Team, load: Load): Promise<Drained> {
   return drain(rig, team, load, { feed: async () => (await team.producer.sendBulk(load)).startedAtMs });

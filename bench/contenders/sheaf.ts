@@ -18,8 +18,11 @@ export const sheaf: Contender = {
   async producer(load) {
     const app = new App({ broker: load.url });
     const task = app.taskNamed<[Payload]>(TASK);
-    const toCall = (payload: Payload): Call<[Payload]> =>
-      load.ownIds ? { args: [payload], id: `recipient-${payload.n}@example.com` } : { args: [payload] };
+    const { ownIds, countdown } = load;
+    const toCall = (payload: Payload): Call<[Payload]> => {
+      if (ownIds) return { args: [payload], id: `recipient-${1e7 + payload.n}@example.com` };
+      return countdown ? { args: [payload], countdown } : { args: [payload] };
+    };
     await app.connect();
     return {
       sendBulk: (payloads) =>
