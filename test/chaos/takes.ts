@@ -7,7 +7,7 @@ export class TakeTimes {
 
   /** Starts a proxy for a worker, whose takes are noted here. The caller stops it. */
   startProxy(redisPort: number): Promise<RedisProxy> {
-    return new WatchedProxy(redisPort, ({ name, args: [, metaKey, , , worker, number] }) => {
+    return new WatchedProxy(redisPort, ({ name, args: [, metaKey, , worker, number] }) => {
       if (name === 'take') this.#askedAtMs.set(`${metaKey} ${worker}.${number}`, nowMs());
     }).start();
   }
