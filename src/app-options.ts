@@ -14,7 +14,7 @@ export interface AppOptions {
   prefix?: string;
   /** The zone of schedules, and of ISO text with no offset. Default: `'UTC'`. */
   timezone?: string;
-  /** How long a result is kept. Workers apply it. Default: 86400. */
+  /** How long a result or an ended campaign is kept. Set it on the workers' app. Default: 86400. */
   resultExpires?: Seconds;
   /** How long a call waits for Redis before it rejects. Default: 10. */
   sendTimeout?: Seconds;
@@ -26,7 +26,7 @@ export interface AppOptions {
   eager?: boolean;
   /** For tests: calls are checked and kept in `task.recorded`, and run in `app.drain()`, with no Redis. Default: false. */
   record?: boolean;
-  /** Where faults that have no caller are reported. Default: standard error. */
+  /** Where Sheaf reports a fault when there is no caller to raise it to. Default: standard error. */
   logger?: Logger;
   /** Makes workers take the messages of Python's Celery, and give it their results. Default: off. */
   celery?: CeleryOptions;

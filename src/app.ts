@@ -35,7 +35,7 @@ type WithSchemas<Options, Args, Result> = Omit<Options, 'schema' | 'resultSchema
   resultSchema?: Result;
 };
 
-/** The tasks of a program, and its way to Redis. It connects on first use. */
+/** Holds a program's tasks and its connections to Redis. It connects on first use. */
 export class App {
   readonly #settings: AppSettings;
   readonly #broker: Broker | undefined;
@@ -75,7 +75,8 @@ export class App {
   }
 
   /**
-   * Replaces the broker, before the first use of Redis, or the logger. It is for a program that loads another's app.
+   * Changes the broker or the logger of an app that was made elsewhere, as the `sheaf` command does. The broker can be
+   * changed only before the app first uses Redis.
    */
   configure(options: ConfigureOptions): void {
     const { address, logger, defaultLogger } = overrides(options);
@@ -84,7 +85,7 @@ export class App {
     if (defaultLogger) this.#logger.fallback = defaultLogger;
   }
 
-  /** Listens to an event of all the app's workers, those made later included. */
+  /** Listens to an event of all the app's workers, including those that are made later. */
   on<Name extends keyof WorkerEvents>(event: Name, listener: Listener<Name>): this {
     this.#listeners.add(event, listener);
     return this;
@@ -102,7 +103,10 @@ export class App {
     return this;
   }
 
-  /** Adds a function that `close()` awaits once the workers have stopped, the last added first. It may still call tasks. */
+  /**
+   * Adds a function for `close()` to await once the workers have stopped. The function added last runs first. These
+   * functions may still call tasks.
+   */
   onClose(fn: () => unknown): this {
     this.#closeHooks.add(fn);
     return this;
@@ -193,7 +197,7 @@ export class App {
     return this.taskNamed<unknown[], Value>(name).applyAsync(args, options);
   }
 
-  /** Calls or flushes a task on the clock. The app's workers fire it, once for each tick however many there are. */
+  /** Calls or flushes a task at set times. The app's workers fire each tick once, however many workers there are. */
   schedule<Args extends unknown[]>(name: string, options: ScheduleOptions<Args>): void {
     const schedule = defineSchedule(name, options, this.#settings.timezone);
     if (this.#schedules.has(name)) throw new OptionError(`schedule ${JSON.stringify(name)} is already defined.`);
@@ -202,8 +206,8 @@ export class App {
   }
 
   /**
-   * Saves a schedule in Redis, where any worker of its task fires it. It replaces one that is saved under this name, and
-   * is apart from those in code. Saving it unchanged does nothing.
+   * Saves a schedule in Redis, where any worker of its task fires it. It replaces a saved schedule of the same name,
+   * but not one that is defined in code. Saving it unchanged does nothing.
    */
   async saveSchedule<Args extends unknown[]>(name: string, options: ScheduleOptions<Args>): Promise<void> {
     const schedule = defineSchedule(name, options, this.#settings.timezone);
@@ -224,7 +228,7 @@ export class App {
     );
   }
 
-  /** The schedules in workers' code and those that are saved, the next to run first: all, or up to `limit`. */
+  /** Lists the schedules in workers' code and the saved ones, in the order of their next ticks, up to `limit`. */
   async schedules(options: { limit?: number } = {}): Promise<ScheduleStatus[]> {
     const broker = this.#requireBroker('schedules()');
     return this.#pending.track(
@@ -255,8 +259,8 @@ export class App {
   }
 
   /**
-   * In an app that records: runs the recorded calls in batches by the flush rule, with no waits, and then the calls that
-   * those make. It leaves the calls of paused campaigns, and of tasks that have no handler.
+   * With `record: true`: runs the recorded calls, and any calls that their handlers make, in the batches that a worker
+   * would form. It skips all waits. Calls of a paused campaign, or of a task with no handler, stay recorded.
    */
   async drain(): Promise<Drained> {
     if (!this.#recording) throw new OptionError('app.drain() needs new App({ record: true }).');

@@ -90,7 +90,7 @@ export class WorkerLostError extends SheafError {
   override name = 'WorkerLostError';
 }
 
-/** A retry with no error of its own was asked for after the last one allowed. */
+/** The handler asked for a retry after `maxRetries` were used up, and gave no error of its own. */
 export class MaxRetriesError extends SheafError {
   override name = 'MaxRetriesError';
 }

@@ -5,7 +5,7 @@ import { recordError, reviveError } from './errors.js';
 type Level = 'warn' | 'error';
 type Details = Record<string, unknown>;
 
-/** Where Sheaf reports what has no caller to go to. `console`, pino and winston fit. */
+/** Where Sheaf reports a fault when there is no caller to raise it to. `console`, pino and winston all work. */
 export interface Logger {
   /** Something to know of, such as a check that Redis did not allow. */
   warn(message: string, details?: Details): void;

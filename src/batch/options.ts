@@ -6,13 +6,16 @@ import type { Seconds } from './time.js';
 
 /** The options of a plain task. A batch task has these too. */
 export interface TaskOptions<Args extends unknown[] = unknown[]> {
-  /** Keeps one buffer for each key that this gives. The worker calls it. A request for which it throws fails alone. */
+  /**
+   * Gives each request's key. Each key has a buffer of its own. It runs in the worker, and if it throws, only that
+   * request fails.
+   */
   groupBy?: (request: RequestData<Args>) => string;
   /** Runs one batch at a time across all workers, or one for each key with `groupBy`. Default: false. */
   exclusive?: boolean;
-  /** The most requests and batches that start across all workers: rates of its own, a shared limit, or a list. */
+  /** Limits how fast requests or batches start, across all workers. Give rates, an `app.limit()`, or a list. */
   rateLimit?: RateOptions | SharedLimit | readonly (RateOptions | SharedLimit)[];
-  /** The most that start for each key of `groupBy`. A key at its limit holds up no other. */
+  /** A rate limit that applies to each key of `groupBy` separately. A key at its limit does not delay the others. */
   keyLimit?: RateOptions;
   /** Runs open requests again after their worker dies, so a request may run twice. Default: false. */
   acksLate?: boolean;
@@ -22,7 +25,7 @@ export interface TaskOptions<Args extends unknown[] = unknown[]> {
   retryDelay?: Seconds;
   /** Doubles the wait for each retry, with jitter, to 600 seconds at most. Default: true. */
   retryBackoff?: boolean;
-  /** Retries open requests when the handler throws, or when it throws what the function accepts. Default: false. */
+  /** Retries open requests when the handler throws. Give a function to choose which errors. Default: false. */
   autoRetry?: boolean | ((error: unknown) => boolean);
   /** Aborts the batch's signal after this long, and fails its open requests with `TimeLimitError`. */
   timeLimit?: Seconds;
@@ -34,7 +37,7 @@ export interface TaskOptions<Args extends unknown[] = unknown[]> {
   maxWaiting?: number;
   /** The priority of its calls and campaigns that give none. Default: `'normal'`. */
   priority?: Priority;
-  /** Fails a request that is still open when the handler returns, where it would succeed. Default: false. */
+  /** Fails a request that the handler returns without giving an outcome. Otherwise it succeeds. Default: false. */
   requireOutcome?: boolean;
   /** A Standard Schema for each argument, checked when a request is sent and when it is run. */
   schema?: readonly Schema[];
@@ -52,6 +55,6 @@ export interface BatchesOptions<Args extends unknown[] = unknown[]> extends Task
   flushQuiet?: Seconds;
   /** The encoded size that flushes the buffer, and that no batch exceeds. Default: 16 MiB. At most 64 MiB. */
   flushBytes?: number;
-  /** For an all-or-nothing handler: when it throws, runs each half again until the bad requests stand alone. */
+  /** For an all-or-nothing handler: when it throws, calls it with each half until the bad requests fail alone. */
   splitOnError?: boolean | ((error: unknown) => boolean);
 }

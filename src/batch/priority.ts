@@ -2,7 +2,7 @@ import type { Check } from './check.js';
 
 const PRIORITIES = ['high', 'normal', 'low'] as const;
 
-/** Which requests a batch is filled with first. */
+/** `'high'`, `'normal'` or `'low'`. A batch is filled from the highest priority first. */
 export type Priority = (typeof PRIORITIES)[number];
 
 /** A priority is stored as its rank, and a lower rank goes first. */

@@ -4,7 +4,7 @@ import { recogniseAcrossCopies, SheafError } from './errors.js';
 import type { HandlerCall } from './handler-call.js';
 import { duration, type Seconds } from './time.js';
 
-/** What a request says, without the means to end it. */
+/** A request's data, without the methods that give it an outcome. */
 export interface RequestData<Args extends unknown[] = unknown[]> {
   /** The id that its caller's `AsyncResult` has. */
   readonly id: string;
@@ -21,7 +21,7 @@ export interface RequestData<Args extends unknown[] = unknown[]> {
   readonly enqueuedAt: Date;
 }
 
-/** One call of a task, as its handler sees it. The first outcome that it is given stands. */
+/** One call of a task, as its handler sees it. Only the first outcome that you give it counts. */
 export interface Request<Args extends unknown[] = unknown[], Result = unknown> extends RequestData<Args> {
   /** Ends it as SUCCESS, with a value for its caller. */
   resolve(...value: undefined extends Result ? [value?: Result] : [value: Result]): void;
@@ -55,15 +55,15 @@ export interface Batch {
   /** Resolves once the outcomes given so far are in Redis. */
   checkpoint(): Promise<void>;
   /**
-   * Hands back the open requests, in their place and spending no retry, and starts no batch of the task for this long,
-   * on any worker. Every task that shares a limit with it rests too.
+   * Puts the open requests back in their places in the buffer, without using a retry. For this many seconds, no worker
+   * starts a batch of this task, or of any task that shares a limit with it.
    */
   throttle(seconds: Seconds, options?: ThrottleOptions): Promise<void>;
 }
 
-/** What rests after `throttle()`. */
+/** The options of `throttle()`. */
 export interface ThrottleOptions {
-  /** Only the batch's key of `groupBy` rests. Default: false. */
+  /** Holds back only this batch's `groupBy` key, and not the whole task. Default: false. */
   key?: boolean;
 }
 

@@ -35,9 +35,12 @@ export interface CallOptions {
   ignoreResult?: boolean;
   /** Overrides the priority of the campaign or the task. */
   priority?: Priority;
-  /** Replaces the task's waiting, delayed or retrying request that has the same, and takes its place and its age. */
+  /** If a waiting, delayed or retrying request of the task has the same key, this request replaces it. */
   collapseKey?: string | number;
-  /** Your own id. It is accepted once while its request or campaign lives, and for `resultExpires` after. */
+  /**
+   * Your own id for the request. Another call with this id adds nothing, until `resultExpires` after the request, or
+   * its campaign, has ended.
+   */
   id?: string;
 }
 

@@ -32,7 +32,10 @@ export interface CampaignOptions {
   onEnd?: { task: { readonly name: string } | string; args?: unknown[] };
   /** The priority of its requests, unless a call has its own. Default: the task's. */
   priority?: Priority;
-  /** If nobody adds to it or seals it for this long, it ends as abandoned once nothing is pending. Default: 86400. */
+  /**
+   * An unsealed campaign ends as `abandoned` once nothing has been added for this long and no request is pending.
+   * Default: 86400.
+   */
   abandonAfter?: Seconds;
 }
 
@@ -41,11 +44,11 @@ export interface CampaignSummary extends CampaignEnding {
   priority: Priority;
   createdAt: Date;
   endedAt: Date | undefined;
-  /** `cancel()` was called. It is `sealed` until its running batches have ended. */
+  /** Whether `cancel()` was called. The state stays `sealed` until the campaign's running batches have ended. */
   cancelled: boolean;
   /** Requests that succeeded or failed, per second, over about the last minute. It is 0 while held up, and once ended. */
   throughput: number;
-  /** The seconds that what is pending would take at that pace, or null if there is no pace. */
+  /** How many seconds the pending requests would take at the current `throughput`, or null if that is unknown. */
   timeLeft: number | null;
 }
 
@@ -142,7 +145,7 @@ export class Campaign<Args extends unknown[] = unknown[], Value = unknown> {
     return source.pending.trackOpenEnded(adding);
   }
 
-  /** Says that no more will be added, which lets the campaign end and makes its last, short batch due. */
+  /** Says that no more requests will be added. This lets the campaign end, and flushes its last, short batch. */
   seal(): Promise<void> {
     return this.#steer('seal');
   }
@@ -157,7 +160,7 @@ export class Campaign<Args extends unknown[] = unknown[], Value = unknown> {
     return this.#steer('resume');
   }
 
-  /** Seals it, and ends as REVOKED all that waits, is delayed or would be retried. Running batches finish. */
+  /** Seals the campaign, and revokes its waiting, delayed and retrying requests. Running batches finish. */
   cancel(): Promise<void> {
     return this.#steer('cancel');
   }
@@ -167,12 +170,12 @@ export class Campaign<Args extends unknown[] = unknown[], Value = unknown> {
     return toProgress(await this.#read());
   }
 
-  /** The progress, and also its round, its priority, its times and its pace. */
+  /** Gives what `progress()` does, and the campaign's round, priority, times and throughput. */
   async status(): Promise<CampaignSummary> {
     return toSummary(this.#source.taskName, await this.#read());
   }
 
-  /** Waits for it to end, however it does. */
+  /** Waits until the campaign has finished, been cancelled or been abandoned. Failed requests do not make it reject. */
   async wait(options: WaitOptions = {}): Promise<CampaignEnding> {
     const { taskName, transport, where } = this.#source;
     let last: StoredCampaign | undefined;

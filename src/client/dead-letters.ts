@@ -25,9 +25,9 @@ export interface DeadLetter<Args extends unknown[] = unknown[]> {
   retries: number;
   enqueuedAt: Date;
   failedAt: Date;
-  /** A lost worker, a time limit or a shutdown ended it, so its work may have been done. */
+  /** It failed because its worker died, shut down or reached a time limit, so its work may have been done. */
   mayHaveRun: boolean;
-  /** Its id has been accepted again since. It is kept for the record, and no replay sends it. */
+  /** A newer request has the same id or `collapseKey`. The letter is kept for the record, and every replay skips it. */
   superseded: boolean;
 }
 
@@ -38,7 +38,7 @@ export interface DeadLetterPage<Args extends unknown[] = unknown[]> {
   cursor: string | undefined;
 }
 
-/** Which dead letters: those with these ids, all, or all with one kind of error, of one campaign, or both. */
+/** Selects dead letters: a list of ids, `'all'`, or an object with an error `group`, a `campaign` or both. */
 export type DeadLetterSelection =
   readonly string[] | 'all' | { group: string; campaign?: string } | { group?: string; campaign: string };
 
@@ -72,7 +72,7 @@ export class DeadLetters<Args extends unknown[] = unknown[]> {
     this.#pending = pending;
   }
 
-  /** Gives a page of up to `limit` (100) letters, of one `group` and one `campaign` if given. */
+  /** Lists dead letters, newest first, in pages of `limit` (default 100). `group` and `campaign` filter them. */
   async list(
     options: { limit?: number; cursor?: string; group?: string; campaign?: string } = {},
   ): Promise<DeadLetterPage<Args>> {
@@ -85,7 +85,7 @@ export class DeadLetters<Args extends unknown[] = unknown[]> {
     return (await this.#read({ limit: 1, id: checkValue(this.#where, 'id', id, text) })).items[0];
   }
 
-  /** Counts the letters by kind of error, in one `campaign` if given, and gives the `limit` (20) commonest. */
+  /** Counts dead letters by kind of error, and gives the `limit` (default 20) commonest. `campaign` filters them. */
   async groups(options: { limit?: number; campaign?: string } = {}): Promise<{ group: string; count: number }[]> {
     const { limit = 20, campaign } = checkOptions(this.#where, options, { limit: pageSize, campaign: campaignName });
     const { groups } = await this.#pending.track(this.#store.run(deadGroups, { limit, campaign }));
@@ -93,8 +93,8 @@ export class DeadLetters<Args extends unknown[] = unknown[]> {
   }
 
   /**
-   * Sends letters back to the buffer, with all their retries. It skips those that are superseded or whose campaign was
-   * cancelled, and those that may have run unless they are included.
+   * Queues dead letters again, with their retry counts reset. It skips those that are superseded or whose campaign was
+   * cancelled. It also skips those that may have run, unless you pass `includeMayHaveRun`.
    */
   async retry(
     which: DeadLetterSelection,

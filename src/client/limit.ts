@@ -18,10 +18,10 @@ import { changeLimit, tasksOf } from './steering.js';
 export interface WindowStatus {
   of: 'requests' | 'batches';
   rate: Rate;
-  /** The most that may start in the window, and how many have. */
+  /** The most requests or batches that may start in the window. `used` is how many have started. */
   count: number;
   used: number;
-  /** When more of it is free than now, or null if none of it is used. */
+  /** When `used` next falls, or null if it is 0. */
   freeAt: Date | null;
 }
 
@@ -64,7 +64,10 @@ export class Limit implements SharedLimit {
     this.#pending = pending;
   }
 
-  /** Overrides the code's rates for requests, for batches or for both, on every worker, until it is given `null`. */
+  /**
+   * Overrides the code's rates on every worker, until you pass `null`. A list for `requests` or `batches` replaces the
+   * code's whole list, so repeat every rate that should still hold.
+   */
   async set(rates: RateOptions | null): Promise<void> {
     const override = checkOverride(`${aboutLimit(this.name)}: set()`, rates);
     await this.#operate('set()', async (broker) => {

@@ -22,7 +22,7 @@ export class AsyncResult<Value = unknown> {
     return results.get(this.id)?.value as Value;
   }
 
-  /** The request's state now, with its value or error if it has one, or else where it is. It does not wait. */
+  /** Gives the request's state now, without waiting. It adds the value or error, or the `stage` if it has not ended. */
   async peek(): Promise<Result<Value>> {
     const { transport, pending } = this.#source;
     const { results } = await pending.track(transport.read([this.id], true));
@@ -105,7 +105,7 @@ export class GroupResult<Value = unknown> {
     return this.ids.map((id) => results.get(id)?.value as Value);
   }
 
-  /** Waits for every request to end, however it does. */
+  /** Waits for every request to end, and gives each one's state and value or error. Failures do not make it reject. */
   async settled(options: WaitOptions = {}): Promise<Result<Value>[]> {
     const results = await waitForResults(this.#source, this.ids, options, false);
     return this.ids.map((id) => results.get(id) as Result<Value>);

@@ -35,9 +35,9 @@ export interface FlushRule {
   maxWaiting: number | null;
   /** It is absent unless the task sets it. */
   priority?: Priority;
-  /** The task's own rates. Those of a list are joined by commas. */
+  /** The task's own rates. Several rates are joined by commas. */
   rateLimit: SpeltRates | null;
-  /** These are absent unless the task sets them. `flushQuiet` is in seconds. */
+  /** In seconds. Like `keyLimit` and `sharedLimits`, it is absent unless the task sets it. */
   flushQuiet?: number;
   keyLimit?: SpeltRates;
   sharedLimits?: string[];
@@ -74,7 +74,7 @@ export interface WorkerStatus {
 /** All that Redis knows of a task. */
 export interface TaskStatus extends TaskStats {
   name: string;
-  /** As its latest worker gave it, or null if no worker has ever served the task. */
+  /** The options of the worker that served the task most recently, or null if no worker has ever served the task. */
   rule: FlushRule | null;
   /** How many keys have requests waiting. */
   keys: number;
@@ -97,7 +97,7 @@ export interface TaskStatus extends TaskStats {
   throughput: number;
   /** The mean size of the last minute's batches, or null if there were none. */
   meanBatchSize: number | null;
-  /** The same as a share of `flushEvery`, from 0 to 1. */
+  /** `meanBatchSize` as a share of `flushEvery`, from 0 to 1. */
   batchFill: number | null;
   workers: WorkerStatus[];
 }
@@ -181,18 +181,19 @@ export interface KeyBacklog {
   waiting: number;
   /** How many seconds ago its oldest request became ready. */
   oldestWaiting: number;
-  /** That of its most urgent request. */
+  /** The highest priority among its requests. */
   priority: Priority;
   /** When its rest for a `keyLimit` or a throttle ends, or null if it has none. */
   restingUntil: Date | null;
 }
 
-/** What a task's waiting requests are. */
+/** A task's waiting requests, broken down by priority and by key. */
 export interface Backlog {
-  /** They add up to `waiting`. */
+  /** How many requests are waiting at each priority. */
   priorities: Record<Priority, number>;
-  /** The ten keys with the most requests, and the ten that have waited longest. */
+  /** The ten keys with the most waiting requests. */
   largestKeys: KeyBacklog[];
+  /** The ten keys that have waited longest. */
   oldestKeys: KeyBacklog[];
 }
 
@@ -237,9 +238,9 @@ export interface HistoryPoint {
   batches: number;
   /** How many requests those batches held. */
   batched: number;
-  /** The same batches, by what flushed them. */
+  /** How many of those batches each trigger flushed. */
   triggers: Record<Trigger, number>;
-  /** The most that were waiting, or null if no worker looked. Workers do not record an empty, idle task. */
+  /** The largest backlog in that time, or null if none was recorded, as for an idle task or one with no worker. */
   waiting: number | null;
 }
 

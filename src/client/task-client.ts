@@ -61,7 +61,7 @@ const historyMinutes = is<number>(
   (value) => Number.isInteger(value) && Number(value) >= 1 && Number(value) <= 60,
 );
 
-/** A task as callers and operators see it. `Batches` and `Task` are both one, and so is a task known only by name. */
+/** The methods for calling, inspecting and steering a task. Every task has them, even one from `app.taskNamed()`. */
 export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
   readonly #context: TaskContext;
   readonly #definition: Definition | undefined;
@@ -124,13 +124,13 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     return this.#context.pending.trackOpenEnded(sendMany(sender, values, toCall, groupTally<Value>(this.#source)));
   }
 
-  /** Makes the checks that sending this request would, and sends nothing. */
+  /** Validates a call as `applyAsync()` would, without sending it. */
   async check(args: Args, options?: CallOptions): Promise<void> {
     this.#encoder.encode(args, options);
     if (this.#definition?.schema) await validateArgs(this.#definition.schema, args, this.#source.where);
   }
 
-  /** In an app that records: the calls that wait for `app.drain()`, oldest first. */
+  /** With `record: true`: the calls that wait for `app.drain()`, oldest first. */
   get recorded(): RecordedCall<Args>[] {
     const { recorder } = this.#context;
     if (!recorder) throw new OptionError(`${this.#source.where}: recorded needs new App({ record: true }).`);
@@ -148,7 +148,7 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     return this.#operate('stats()', stats);
   }
 
-  /** The counts, and also the task's flush rule, its workers and its pace over the last minute. */
+  /** Gives what `stats()` does, and the task's flush rule, workers and throughput over the last minute. */
   async status(): Promise<TaskStatus> {
     return this.#operate('status()', status);
   }
@@ -170,7 +170,7 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     return this.#operate('history()', (store) => history(store, minutes));
   }
 
-  /** Makes every request that is waiting now due, under one `key` or under all. It does not wait for them to run. */
+  /** Flushes the requests that are waiting now, or only those of one `key`. It does not wait for them to run. */
   async flush(options: KeyOptions = {}): Promise<void> {
     const buffer = this.#bufferIn('flush()', options);
     const { broker, recorder } = this.#context;
@@ -189,7 +189,7 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     await this.#steer('resume');
   }
 
-  /** Ends as REVOKED every request that is waiting or delayed now, under one `key` or under all, and gives how many. */
+  /** Revokes every request that is waiting or delayed now, or only those of one `key`, and gives their number. */
   async purge(options: KeyOptions = {}): Promise<number> {
     const buffer = this.#bufferIn('purge()', options);
     if (this.#context.recorder) return this.#context.recorder.purge(buffer);
@@ -197,18 +197,21 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     return this.#operate('purge()', (store, broker) => purge(broker, store, { rule, buffer }), buffer);
   }
 
-  /** Removes the task from Redis, with the ids that it keeps taken. It refuses one that holds anything or has a worker. */
+  /**
+   * Removes the task from Redis, so ids that it has used can be used again. It rejects if the task still has a worker,
+   * or has requests, dead letters, saved schedules or unfinished campaigns.
+   */
   async forget(): Promise<void> {
     await this.#operate('forget()', (store, broker) => forget(broker, store));
   }
 
-  /** Ends the rest that a handler's `throttle()` asked for: of one `key`, or of the task and the limits that it shares. */
+  /** Ends a handler's `throttle()` early: for one `key`, or else for the task and the limits that it shares. */
   async endThrottle(options: KeyOptions = {}): Promise<void> {
     const buffer = this.#bufferIn('endThrottle()', options);
     await this.#operate('endThrottle()', (store, broker) => endThrottle(broker, store, buffer), buffer);
   }
 
-  /** Overrides `keyLimit` for one key, for requests, for batches or for both, until it is given `null`. */
+  /** Overrides `keyLimit` for one key. The override stays in Redis until you pass `null` as `rates`. */
   async setKeyLimit(key: string | number, rates: RateOptions | null): Promise<void> {
     const where = `${this.#source.where}: setKeyLimit()`;
     const buffer = bufferOfKey(checkValue(where, 'the key', key, groupKey));
@@ -221,7 +224,10 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
     return new Campaign(this.#context, this.#source, this.#definition, name, options);
   }
 
-  /** Gives a page of up to `limit` (100) of the task's campaigns, newest first. With `active`, of those not ended. */
+  /**
+   * Lists the task's campaigns, newest first, in pages of `limit` (default 100). With `active: true`, it lists only
+   * those that have not ended.
+   */
   campaigns(options: { limit?: number; cursor?: string; active?: boolean } = {}): Promise<CampaignPage> {
     return listCampaigns(this.#source, options);
   }

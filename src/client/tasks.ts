@@ -25,7 +25,7 @@ export interface TaskThis<Args extends unknown[] = unknown[]> {
   readonly request: RequestData<Args>;
   /** Aborted at the time limit, or near the shutdown deadline. */
   readonly signal: AbortSignal;
-  /** Hands the request back and rests the task, as `batch.throttle()` does. What the function then returns is ignored. */
+  /** Requeues the request and holds the task back, as `batch.throttle()` does. The return value is then ignored. */
   throttle: Batch['throttle'];
 }
 
@@ -38,7 +38,7 @@ export type TaskFunction<Args extends unknown[] = unknown[], Value = unknown> = 
 type Handler = NonNullable<Definition['handler']>;
 type WrappedHandler = NonNullable<Definition['wrappedHandler']>;
 
-/** A task whose options this process has. */
+/** A task that is defined in this process, and not just known by name. `Batches` and `Task` extend it. */
 export class DefinedTask<Args extends unknown[] = unknown[], Value = unknown> extends TaskClient<Args, Value> {
   readonly #context: TaskContext;
   readonly #definition: Definition;
