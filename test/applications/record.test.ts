@@ -86,7 +86,7 @@ describe('a drain makes the batches that a worker makes', () => {
     ['for a flush', { flushInterval: 600 }, (task) => sendAll(task, range(3)).then(() => task.flush())],
     [
       'for keys, in turns',
-      { flushEvery: 2, groupBy: byParity },
+      { flushEvery: 2, flushInterval: 600, groupBy: byParity },
       (task) => sendAll(task, [0, 2, 4, 6, 8, 10, 1, 3, 5, 7]),
     ],
     [
