@@ -188,7 +188,10 @@ export class Envelope {
   /** Decodes a fresh copy of what the caller sent. Throws if the line is damaged. */
   open(): Contents {
     const args = decodeValue(this.#args);
-    if (!Array.isArray(args)) throw new TypeError('its arguments are not a list');
+    if (!Array.isArray(args)) {
+      const rejected = 'it is a Celery message that was rejected when it came. Only its caller can send it again.';
+      throw new TypeError(this.flags.includes(FOREIGN_ID) ? rejected : 'its arguments are not a list');
+    }
     return { args, kwargs: decodeRecord(this.extras.kwargs), headers: decodeRecord(this.extras.headers) };
   }
 

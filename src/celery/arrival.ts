@@ -5,7 +5,7 @@ import type { Outgoing } from '../store/runs.js';
 import type { CeleryCall, Message } from './message.js';
 import type { Context } from './outcome.js';
 import { formatPython } from './python-json.js';
-import { malformed, Rejection, tooLarge, unknownTask } from './rejection.js';
+import { malformed, Rejection, tooLarge, unknownTask, unsupported } from './rejection.js';
 import { checkWorkflow } from './steps.js';
 import type { Received } from './transport.js';
 
@@ -30,6 +30,8 @@ export interface Rules {
   /** Where results go, if anywhere. */
   readonly backend: 'redis' | 'rpc' | undefined;
   readonly resultExtended: boolean;
+  /** What must change before any step can be sent, if anything. */
+  readonly cannotSend: string | undefined;
   /** The rank for one of Celery's priorities, unless Celery serves that like its default. */
   rankOf(priority: number): number | undefined;
 }
@@ -51,6 +53,7 @@ export function toArrival(reading: Reading, policy: TaskPolicy | undefined, rule
   const { id = reading.spareId, task = '', call, workflow } = message;
   if (call instanceof Rejection) return rejected(reading, rules, call);
   try {
+    if (workflow && rules.cannotSend) throw unsupported('has later steps, which Sheaf may not send', rules.cannotSend);
     if (workflow) checkWorkflow(workflow, rules.backend === 'redis');
     const wantsResult = rules.backend !== undefined && !call.ignoreResult && !policy?.ignoreResult;
     const context = contextOf(message, rules, wantsResult);

@@ -22,6 +22,9 @@ type Part = [version: 1, id: string, status: string, result: unknown];
 /** A result, and the results in it if it is a group's. */
 type Tree = [[id: string, parent: unknown], Tree[] | null];
 
+// Celery's default. A chord whose keys expire between two of its parts never ends.
+const LEAST_CHORD_MS = 86_400_000;
+
 /** Celery's result backend on Redis. */
 export class Backend {
   #isSharded = false;
@@ -31,6 +34,10 @@ export class Backend {
     private readonly keyPrefix: string,
     private readonly resultMs: number,
   ) {}
+
+  get #chordMs(): number {
+    return Math.max(this.resultMs, LEAST_CHORD_MS);
+  }
 
   /**
    * Stores results in Celery's format, and wakes those who wait for them.
@@ -74,7 +81,7 @@ export class Backend {
 
   /** Says how many parts a new chord has. */
   async openChord(id: string, size: number): Promise<void> {
-    await this.server.request((client) => client.set(this.#keysOf(id).size, size, 'PX', this.resultMs));
+    await this.server.request((client) => client.set(this.#keysOf(id).size, size, 'PX', this.#chordMs));
   }
 
   /** Removes a chord whose body has been sent. */
@@ -89,7 +96,7 @@ export class Backend {
       ...placeOf(id, workflow),
       member: formatPython([1, id, status, result]),
     }));
-    const reply = await this.server.run(returnParts, this.#keysOf(id), { resultMs: this.resultMs, rows });
+    const reply = await this.server.run(returnParts, this.#keysOf(id), { keptMs: this.#chordMs, rows });
     const closer = outcomes.find(({ name }) => name === reply.closer);
     if (!closer) return [];
     if (reply.isUnordered) return [{ id, closer, failure: 'Sheaf needs result_chord_ordered, which is turned off' }];

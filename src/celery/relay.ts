@@ -23,6 +23,11 @@ export class Relay {
     private readonly dispatcher: Dispatcher,
   ) {}
 
+  /** It is passing on outcomes, which may send steps to Sheaf's own queues. */
+  get isBusy(): boolean {
+    return [...this.#pumps.values()].some((pump) => !pump.isResting);
+  }
+
   async start(): Promise<void> {
     await this.listen();
     await this.#sweep();

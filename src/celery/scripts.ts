@@ -108,7 +108,7 @@ export const findList = script('celery-find-list', {
 export const pushOnce = script('celery-push', {
   entry: 'push.once',
   keys: { listsAndMarks: list() },
-  args: { markMs: number, messages: list() },
+  args: { markMs: number, listMs: optional(number), messages: list() },
   reply: { refused: list<number>() },
 });
 
@@ -127,7 +127,7 @@ export const returnParts = script('celery-return-parts', {
   entry: 'chords.returnParts',
   addsWork: true,
   keys: CHORD,
-  args: { resultMs: number, rows: rows({ name: text, index: text, start: text, member: text }) },
+  args: { keptMs: number, rows: rows({ name: text, index: text, start: text, member: text }) },
   /** If one of these parts was the last, its name, and what the chord has. */
   reply: { closer: optional(text), isUnordered: flag, tree: optional(text), members: optional(list<Buffer>()) },
 });

@@ -53,7 +53,7 @@ export class CeleryService implements Service {
   }
 
   get isBusy(): boolean {
-    return this.#transport.isBusy || this.#intakes.some((intake) => intake.isBusy);
+    return this.#transport.isBusy || this.#relay.isBusy || this.#intakes.some((intake) => intake.isBusy);
   }
 
   async start(): Promise<void> {
@@ -101,6 +101,7 @@ export class CeleryService implements Service {
       if (place === usual) return undefined;
       return place < usual ? HIGH : LOW;
     };
-    return { queue, backend: typeof backend === 'object' ? 'redis' : backend, resultExtended, rankOf };
+    const { cannotSend } = this.#transport;
+    return { queue, cannotSend, backend: typeof backend === 'object' ? 'redis' : backend, resultExtended, rankOf };
   }
 }

@@ -7,6 +7,8 @@ import type { Permits } from './hand-over.js';
 export interface Transport {
   /** It has messages of Sheaf's own still to pass on. */
   readonly isBusy: boolean;
+  /** What must change before it can send any step, if `start` found that it cannot. */
+  readonly cannotSend: string | undefined;
   /** Connects now, and rejects at once if the broker is away or unfit. */
   start(): Promise<void>;
   source(queue: string, context: SourceContext): Source;
@@ -14,7 +16,7 @@ export interface Transport {
   listen(onBroadcast: (received: Received) => void): Promise<void>;
   /** A priority's place in the order in which Celery serves them. A lower one comes first. */
   placeOf(priority: number): number;
-  /** Sends `rpc://` results. One whose caller has gone is dropped. */
+  /** Sends `rpc://` results. Those of a caller that has gone are dropped, or expire. */
   reply(replies: readonly Sending[]): Promise<void>;
   /**
    * Sends the steps of workflows. One whose name was sent in the last day is not sent again.

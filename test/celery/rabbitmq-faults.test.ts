@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import fc from 'fast-check';
-import { describe, expect, onTestFinished, test } from 'vitest';
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { baseOf, keysOf, range, startWorker, testPrefix } from '../support/harness.js';
 import { makeFleet } from './fleet.js';
 import { basic, message, numbered, proxyTo, proxyToRabbit, useRabbit, useServers } from './support.js';
@@ -65,6 +65,20 @@ describe('redelivery', () => {
     await expectOnce(task, 5);
   });
 
+  test('a call that is repeated under one id still runs after a redelivery', async () => {
+    const call = message({ id: 'refresh', args: [1] });
+    await servers.push(call);
+    const proxy = await proxyToRabbit(rabbit);
+    const held = proxy.holdBack(basic('ack'));
+    const task = await serveEcho({}, servers.app({ broker: proxy.url }));
+    await held;
+    proxy.cut();
+    await servers.push(message({ args: [2] }));
+    await expect.poll(task.values).toEqual([1, 2]);
+    await servers.push(call, call, message({ args: [3] }));
+    await expect.poll(task.values).toEqual([1, 2, 1, 1, 3]);
+  });
+
   test('a lost reply from Redis adds nothing', async () => {
     const proxy = await proxyTo(sheaf);
     const dropped = proxy.dropReply('celery-deliver');
@@ -90,6 +104,18 @@ describe('redelivery', () => {
     expect((await keysOf(sheaf, 'echo')).filter((key) => /^celery-(chunk|seen):/.test(key))).toHaveLength(2);
     await servers.app().taskNamed('echo').forget();
     expect((await keysOf(sheaf, 'echo')).filter((key) => key.startsWith('celery'))).toEqual([]);
+  });
+
+  test('a worker that goes on removes fingerprints half a minute after their acknowledgement', async () => {
+    const task = await serveEcho();
+    const keys = async () => (await keysOf(sheaf, 'echo')).filter((key) => key.startsWith('celery'));
+    await servers.push(...numbered(3));
+    await expect.poll(task.values).toEqual(range(3));
+    expect(await keys()).toContain('celery-seen');
+    const now = performance.now.bind(performance);
+    const clock = vi.spyOn(performance, 'now').mockImplementation(() => now() + 32_000);
+    onTestFinished(() => clock.mockRestore());
+    await expect.poll(keys).toEqual([]);
   });
 
   test('a consumer that RabbitMQ cancels starts again', async () => {

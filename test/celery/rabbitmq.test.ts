@@ -21,10 +21,12 @@ const rabbit = useRabbit(({ dir, sparePort }) => {
     users: [
       { name: 'guest', password: 'guest', tags: '' },
       { name: USER, password: PASSWORD, tags: '' },
+      { name: 'reader', password: 'reader', tags: '' },
     ],
     permissions: [
       { user: 'guest', vhost: '/', ...allowed },
       { user: USER, vhost: VHOST, ...allowed },
+      { user: 'reader', vhost: '/', configure: '^$', write: '^$', read: '.*' },
     ],
   };
   writeFileSync(join(dir, 'definitions.json'), JSON.stringify(definitions));
@@ -73,8 +75,39 @@ describe('queues', () => {
     expect(await python(`outcome(app.AsyncResult(${lost}.id))`)).toMatch(/SendError: .*"py.add".* no queue "absent"/);
     const huge = 'chain(js.add.s(1), js.add.s(1).set(headers={"h": "x" * 70000}))()';
     expect(await python(`outcome(app.AsyncResult(${huge}.id))`)).toMatch(/SendError: .*cannot take its message/);
+    // RabbitMQ closes the channel for a CC that is no list.
+    const links =
+      '[js.add.s(1).set(task_id="copied", headers={"CC": "a@example.com"}), js.add.s(1).set(task_id="beside")]';
+    await python(`js.add.apply_async([1], link=${links}).id`);
+    expect(await python('[outcome(app.AsyncResult(id)) for id in ("copied", "beside")]')).toEqual([
+      expect.stringMatching(/SendError: .*cannot take its message \(invalid message.*CC/),
+      '2',
+    ]);
     expect(await python('outcome(chain(js.add.s(1), js.add.s(1))())')).toBe('2');
-    expect(app.logged).toHaveLength(2);
+    expect(app.logged).toHaveLength(3);
+  });
+
+  test("a step for one of Sheaf's queues that nobody has declared goes by another", async () => {
+    const later = `${testPrefix()}-later`;
+    await serveEcho({}, servers.app({ queues: [later, testPrefix()] }));
+    expect(await python(`outcome(chain(echo.s(1), echo.s(), echo.s().set(queue="${later}"))())`)).toBe('[[[1]]]');
+  });
+
+  test('a user who may only read serves plain calls, and refuses a chain before its handler runs', async () => {
+    const broker = `amqp://reader:reader@127.0.0.1:${rabbit.node.port}`;
+    const task = await serveEcho({}, servers.app({ broker }));
+    const link = 'echo.s().set(task_id="told")';
+    expect(await python(`outcome(chain(echo.s(1).on_error(${link}), echo.s())())`)).toMatch(
+      /UnsupportedMessageError: .*must let Sheaf declare and use "test\d+.steps.test\d+" \(access to .* refused/,
+    );
+    expect(await python('outcome(app.AsyncResult("told"))')).toMatch(/SendError: .*must let Sheaf declare/);
+    expect(await python('echo.delay(2).get(timeout=30)')).toEqual([2]);
+    expect(task.values()).toEqual([2]);
+    expect(task.app.logged).toEqual([
+      expect.stringMatching(/this worker rejects calls in a chain/),
+      expect.stringMatching(/revokes cannot be heard: access to exchange 'celery.pidbox'/),
+      expect.stringMatching(/could not be sent/),
+    ]);
   });
 
   test("a step's own headers arrive, and none of RabbitMQ's", async () => {

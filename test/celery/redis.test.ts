@@ -8,7 +8,7 @@ import { ownSentinel } from '../support/sentinel.js';
 import { ownRedis } from '../support/servers.js';
 import { describeCallers } from './callers.js';
 import { describeRejections } from './rejections.js';
-import { defineEcho, message, numbered, usePython, useServers } from './support.js';
+import { defineEcho, message, numbered, proxyTo, usePython, useServers } from './support.js';
 import { describeWorkflows } from './workflows.js';
 
 const servers = useServers();
@@ -64,6 +64,41 @@ describe('lists and keys', () => {
     const sent = `chain(echo.s(1), echo.s().set(queue="${testPrefix()}-text"))()`;
     expect(await python(`outcome(${sent})`)).toMatch(/SendError: .*is no list/);
     expect(await python('outcome(chain(echo.s(1), echo.s())())')).toBe('[[1]]');
+  });
+
+  test('the rpc:// results of a caller that has gone expire', async () => {
+    await serveEcho({}, servers.app({ backend: 'rpc://' }, { resultExpires: 60 }));
+    await python.configure('', { backend: 'rpc://' });
+    await python('echo.apply_async([1], reply_to="gone").id');
+    await expect.poll(() => servers.celery.client.ttl('gone')).toBeGreaterThan(50);
+  });
+
+  test.each([
+    ['a day', 'result_expires=60', 86_400],
+    ["Celery's result_expires", 'result_expires=200_000', 200_000],
+    ['ever, if Celery keeps them so', 'result_expires=None', -1],
+  ])("whatever resultExpires is, a chord's parts are kept for %s", async (_time, setting, seconds) => {
+    await python.configure(setting);
+    const id = await python('chord([echo.s(1), echo.s(2).set(countdown=600)], echo.s())().parent.id');
+    await serveEcho({}, servers.app({}, { resultExpires: 1 }));
+    const ttl = (end) => servers.inBackend((multi) => multi.ttl(`celery-taskset-meta-${id}.${end}`));
+    await expect.poll(() => ttl('j')).not.toBe(-2);
+    for (const end of ['j', 's']) expect(await ttl(end)).toBeCloseTo(seconds, -2);
+  });
+
+  test('a worker is busy until its outcomes have reached Celery, so that a burst leaves none behind', async () => {
+    const proxy = await proxyTo(servers.celery);
+    const holding = proxy.holdBack('celery-store');
+    const app = servers.app({ backend: `${proxy.url}/1` });
+    app.task('echo', {}, () => 1);
+    const worker = await startWorker(app);
+    const id = await python('echo.delay().id');
+    await holding;
+    await app.taskNamed('echo').stats();
+    expect(worker.isBusy).toBe(true);
+    proxy.cut();
+    await expect.poll(() => worker.isBusy).toBe(false);
+    await expect.poll(() => servers.result(id)).toMatchObject({ result: 1 });
   });
 
   test('a backend that is sharded behind one endpoint gets its results', async () => {

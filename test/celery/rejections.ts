@@ -31,7 +31,10 @@ export function describeRejections(servers, python) {
       ]);
 
       await task.deadLetters.retry('all');
-      await expect.poll(async () => (await task.deadLetters.list()).items).toMatchObject([{ raw: sent }]);
+      const again = expect.stringMatching(/a Celery message that was rejected when it came/);
+      await expect
+        .poll(async () => (await task.deadLetters.list()).items)
+        .toMatchObject([{ raw: sent, error: { message: again } }]);
       expect(task.values()).toEqual([2]);
     });
 

@@ -31,9 +31,15 @@ function M.returnParts(args)
     local isNew = not isList and not isReturned(args, part) and call('ZADD', args.parts, part.index, part.member)
     if isList or (isNew and call('ZCARD', args.parts) == size) then call('SET', args.closer, part.name, 'NX') end
   end
+  -- Python gave the size its own `result_expires`, which may be longer, or for ever.
+  local sizeMs = call('PTTL', args.size)
+  local keptMs = string.format('%d', math.max(args.keptMs, sizeMs))
   for _, key in ipairs({ args.parts, args.size, args.added, args.closer }) do
-    -- Only ever longer, since Celery may keep its results for more time than Sheaf.
-    if call('PEXPIRE', key, args.resultMs, 'NX') == 0 then call('PEXPIRE', key, args.resultMs, 'GT') end
+    if sizeMs == -1 then
+      call('PERSIST', key)
+    else
+      call('PEXPIRE', key, keptMs)
+    end
   end
 
   local closer = call('GET', args.closer)

@@ -12,6 +12,7 @@ function M.once(args)
       refused[#refused + 1] = i - 1
     elseif call('EXISTS', mark) == 0 then
       call('LPUSH', list, message)
+      if args.listMs then call('PEXPIRE', list, args.listMs) end
       call('SET', mark, '', 'PX', args.markMs)
     end
   end

@@ -1,8 +1,9 @@
 -- The fingerprints of messages that RabbitMQ may deliver again. Each starts with `r` if RabbitMQ marked the message as
 -- redelivered, and with `n` if not.
 --
--- `celerySeen` gives that letter and the chunk for each fingerprint, `celerySeenIn` lists those of one chunk, and
--- `celerySeenEnds` says when each chunk's may go.
+-- `celerySeen` gives a letter and the last chunk for each fingerprint. The letter is `r` until its unmarked copy has
+-- come, which a frozen worker may still hold. `celerySeenIn` lists the fingerprints of one chunk, and `celerySeenEnds`
+-- says when each chunk's may go.
 local bulk = require('bulk')
 local keys = require('keys')
 local task = require('task')
@@ -39,8 +40,9 @@ function M.note(chunk, fingerprints)
   end
   local entryFor = { n = 'n' .. chunk, r = 'r' .. chunk }
   for i, entry in ipairs(bulk.read('HMGET', keys.celerySeen, list)) do
-    if entry and (letters[i] == 'r' or entry:sub(1, 1) == 'r') then isRepeat[i] = true end
-    values[2 * i - 1], values[2 * i] = list[i], entryFor[isRepeat[i] and 'r' or letters[i]]
+    local known = entry and entry:sub(1, 1)
+    if known and (letters[i] == 'r' or known == 'r') then isRepeat[i] = true end
+    values[2 * i - 1], values[2 * i] = list[i], entryFor[known == 'n' and 'n' or letters[i]]
   end
   bulk.write('HSET', keys.celerySeen, values)
   call('RPUSH', keys.celerySeenIn .. chunk, fingerprints)

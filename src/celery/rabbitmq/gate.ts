@@ -4,7 +4,7 @@ import { Pump } from '../../batch/pump.js';
 import type { ServiceContext } from '../../worker/worker.js';
 import { SENT_MS } from '../transport.js';
 import { Consumer } from './consumer.js';
-import { fromBroker, type Link } from './link.js';
+import { fromBroker, isForbidden, isUnacceptable, type Link, reasonOf } from './link.js';
 
 const PREFETCH = 100;
 
@@ -27,7 +27,7 @@ const ARGUMENTS = {
 export class Gate {
   readonly #pump: Pump;
   #consumer: Consumer | undefined;
-  #opening: Promise<Consumer> | undefined;
+  #opening: Promise<void> | undefined;
 
   /** @param name That of its exchange and its queue. */
   constructor(
@@ -47,13 +47,19 @@ export class Gate {
     return `${hash('sha1', name, 'base64url')} ${randomBytes(6).toString('base64url')}`;
   }
 
-  /** Resolves once the gate exists, and this worker reads it. */
-  async open(): Promise<Consumer> {
-    if (this.#consumer?.isOpen) return this.#consumer;
+  /** Resolves once the gate exists and this worker reads it, or with what must change if RabbitMQ refuses that. */
+  async open(): Promise<string | undefined> {
+    if (this.#consumer?.isOpen) return undefined;
     this.#opening ??= this.#declare().finally(() => {
       this.#opening = undefined;
     });
-    return this.#opening;
+    try {
+      await this.#opening;
+      return undefined;
+    } catch (error) {
+      if (!(isForbidden(error) || isUnacceptable(error))) throw error;
+      return `RabbitMQ must let Sheaf declare and use "${this.name}" (${reasonOf(error)})`;
+    }
   }
 
   /** Lets through what is waiting. */
@@ -61,19 +67,22 @@ export class Gate {
     return this.#pump.stop();
   }
 
-  async #declare(): Promise<Consumer> {
+  async #declare(): Promise<void> {
     const consumer = await Consumer.open(this.link, () => this.#pump.wake());
     await consumer.channel.assertExchange(this.name, 'fanout', { durable: true });
     await consumer.channel.assertQueue(this.name, { durable: true, arguments: ARGUMENTS });
     await consumer.channel.bindQueue(this.name, this.name, '');
     await consumer.start(this.name, PREFETCH);
     this.#consumer = consumer;
-    return consumer;
+    // What came during the start woke nobody who could see it.
+    this.#pump.wake();
   }
 
   async #step(isStopping: boolean): Promise<number> {
     if (isStopping && !this.#consumer?.isOpen) return Infinity;
-    const { channel, inbox } = await this.open();
+    const refusal = await this.open();
+    if (refusal) return Infinity;
+    const { channel, inbox } = this.#consumer as Consumer;
     const isWaiting = isStopping && (await channel.checkQueue(this.name)).messageCount > 0;
     if (inbox.length === 0) return isWaiting ? 0 : Infinity;
     const copies = [...inbox];

@@ -3,7 +3,7 @@ import { ClosedError, ConnectError, SheafError } from '../../batch/errors.js';
 import onDemand from '../../batch/on-demand.cjs';
 import type { RabbitAddress } from '../options.js';
 
-const NOT_FOUND = 404;
+const [ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED] = [403, 404, 406];
 
 /** One connection to RabbitMQ. It opens on first use, and again on the first use after it was lost. */
 export class Link {
@@ -93,6 +93,21 @@ export class Link {
 /** Whether RabbitMQ refused a call because what it names does not exist. */
 export function isMissing(error: unknown): boolean {
   return (error as { code?: unknown }).code === NOT_FOUND;
+}
+
+/** Whether RabbitMQ refused a call because this user may not make it. */
+export function isForbidden(error: unknown): boolean {
+  return (error as { code?: unknown }).code === ACCESS_REFUSED;
+}
+
+/** Whether RabbitMQ refused a call for what was in it. */
+export function isUnacceptable(error: unknown): boolean {
+  return (error as { code?: unknown }).code === PRECONDITION_FAILED;
+}
+
+/** RabbitMQ's own words for a refusal, without amqplib's around them. */
+export function reasonOf(error: unknown): string {
+  return (error as Error).message.replace(/^.*? with message "[A-Z_]+ - (.*)"$/s, '$1');
 }
 
 /** Makes an error of amqplib's say where it comes from. */

@@ -1,26 +1,27 @@
-import type { ConfirmChannel, Options } from 'amqplib';
 import { deferred } from '../../batch/deferred.js';
+import { SheafError } from '../../batch/errors.js';
 import { Pump } from '../../batch/pump.js';
 import type { ServiceContext } from '../../worker/worker.js';
 import type { CelerySettings, RabbitAddress } from '../options.js';
 import type { Received, Sending, Source, SourceContext, Transport } from '../transport.js';
 import { Consumer } from './consumer.js';
-import { Delivery, toTable } from './delivery.js';
+import { Delivery } from './delivery.js';
 import { Gate } from './gate.js';
-import { fromBroker, Link } from './link.js';
+import { fromBroker, isForbidden, Link, reasonOf } from './link.js';
+import { Publisher } from './publisher.js';
 import { RabbitQueue } from './queue.js';
 
-// What RabbitMQ 4 takes by default, and what AMQP allows for a name.
-const [MOST_BODY_BYTES, MOST_NAME_BYTES] = [16 * 1024 * 1024, 255];
+// What AMQP allows.
+const MOST_NAME_BYTES = 255;
 const BROADCAST_PREFETCH = 100;
-const AS_JSON = { contentType: 'application/json', contentEncoding: 'utf-8' };
 
 /** Celery's broker on RabbitMQ. */
 export class RabbitTransport implements Transport {
+  cannotSend: string | undefined;
   readonly #reading: Link;
   /** RabbitMQ stops reading a connection that publishes while it is short of memory, so acknowledgements go by the other. */
   readonly #writing: Link;
-  #publisher: Promise<ConfirmChannel> | undefined;
+  readonly #publisher: Publisher;
   #gate: Gate | undefined;
   #listener: Pump | undefined;
 
@@ -32,6 +33,7 @@ export class RabbitTransport implements Transport {
     const { sendTimeoutMs } = context.broker.settings;
     this.#reading = new Link(address, `sheaf ${context.workerId} reads`, sendTimeoutMs);
     this.#writing = new Link(address, `sheaf ${context.workerId} writes`, sendTimeoutMs);
+    this.#publisher = new Publisher(this.#writing);
   }
 
   get isBusy(): boolean {
@@ -42,6 +44,12 @@ export class RabbitTransport implements Transport {
     await this.#reading.connect();
     const name = `${this.context.broker.settings.prefix}.steps.${this.settings.queues[0]}`;
     this.#gate = new Gate(this.#reading, name, this.context);
+    // The gate reports any other failure itself, and tries again.
+    this.cannotSend = await this.#gate.open().catch(() => undefined);
+    if (!this.cannotSend) return;
+    this.context.broker.settings.logger.warn(
+      `Celery's broker: this worker rejects calls in a chain or a chord, or with a link. ${this.cannotSend}.`,
+    );
   }
 
   source(queue: string, context: SourceContext): Source {
@@ -57,7 +65,9 @@ export class RabbitTransport implements Transport {
       for (const message of consumer.ack(consumer.inbox.length)) onBroadcast(new Delivery(message));
       return Infinity;
     };
-    this.#listener = new Pump((isStopping) => step(isStopping).catch(fromBroker), this.context.onError);
+    const explain = (error: unknown): never =>
+      fromBroker(isForbidden(error) ? new Error(`revokes cannot be heard: ${reasonOf(error)}.`) : error);
+    this.#listener = new Pump((isStopping) => step(isStopping).catch(explain), this.context.onError);
     return tried.promise;
   }
 
@@ -67,17 +77,31 @@ export class RabbitTransport implements Transport {
   }
 
   async reply(replies: readonly Sending[]): Promise<void> {
-    await this.#publish('', replies, () => ({})).catch(fromBroker);
+    const refusals = await this.#publisher.publish(replies, ({ queue }) => ({ exchange: '', queue })).catch(fromBroker);
+    for (const [{ correlationId }, reason] of refusals) {
+      this.context.onError(new SheafError(`the result of Celery's call ${correlationId} was not sent: ${reason}.`));
+    }
   }
 
   async send(steps: readonly Sending[]): Promise<Map<Sending, string>> {
     const gate = this.#gate as Gate;
     try {
-      const refusals = await this.#findUnroutable(steps);
-      await gate.open();
-      const sendable = steps.filter((step) => !refusals.has(step));
-      const label = ({ name }: Sending): Options.Publish => ({ persistent: true, messageId: Gate.label(name) });
-      return new Map([...refusals, ...(await this.#publish(gate.name, sendable, label))]);
+      const refusal = await gate.open();
+      if (refusal) return new Map(steps.map((step) => [step, refusal]));
+      const queues = new Map<string, string | undefined>();
+      for (const { queue } of steps) if (!queues.has(queue)) queues.set(queue, await this.#findQueue(queue));
+      const refusals = await this.#publisher.publish(
+        steps.filter(({ queue }) => queues.get(queue)),
+        ({ name, queue }) => ({
+          exchange: gate.name,
+          queue: queues.get(queue) as string,
+          options: { persistent: true, messageId: Gate.label(name) },
+        }),
+      );
+      for (const step of steps) {
+        if (!queues.get(step.queue)) refusals.set(step, `RabbitMQ has no queue "${step.queue}". Check celery.routes`);
+      }
+      return refusals;
     } catch (error) {
       return fromBroker(error);
     }
@@ -104,49 +128,15 @@ export class RabbitTransport implements Transport {
     return consumer;
   }
 
-  /** A step for a queue that does not exist would stay in the gate, and hold up those behind it. */
-  async #findUnroutable(steps: readonly Sending[]): Promise<Map<Sending, string>> {
-    const missing = new Set<string>();
-    for (const queue of new Set(steps.map((step) => step.queue))) {
-      if (Buffer.byteLength(queue) > MOST_NAME_BYTES || !(await this.#reading.hasQueue(queue))) missing.add(queue);
+  /**
+   * Gives the queue that takes the steps for `queue`, if any does. A step for one that does not exist would stay in the
+   * gate, and hold up those behind it. Nobody declares a queue of Sheaf's that only steps go to, but any other will do.
+   */
+  async #findQueue(queue: string): Promise<string | undefined> {
+    const { queues } = this.settings;
+    for (const name of new Set([queue, ...(queues.includes(queue) ? queues : [])])) {
+      if (Buffer.byteLength(name) <= MOST_NAME_BYTES && (await this.#reading.hasQueue(name))) return name;
     }
-    const unroutable = steps.filter(({ queue }) => missing.has(queue));
-    return new Map(unroutable.map((step) => [step, `RabbitMQ has no queue "${step.queue}". Check celery.routes`]));
-  }
-
-  /** Resolves once RabbitMQ has confirmed them, and gives the reason for each that it could never take. */
-  async #publish(
-    exchange: string,
-    messages: readonly Sending[],
-    optionsFor: (message: Sending) => Options.Publish,
-  ): Promise<Map<Sending, string>> {
-    const channel = await this.#openPublisher();
-    const refusals = new Map<Sending, string>();
-    for (const message of messages) {
-      const { queue, correlationId, replyTo, priority, headers } = message;
-      const body = Buffer.from(message.body);
-      const properties = { ...AS_JSON, correlationId, replyTo, priority, headers: toTable(headers) };
-      try {
-        if (body.length > MOST_BODY_BYTES) throw new RangeError('it is over 16 MiB');
-        channel.publish(exchange, queue, body, { ...properties, ...optionsFor(message) });
-      } catch (error) {
-        // Any other error is about the message, such as headers that are too large.
-        if ((error as Error).name === 'IllegalOperationError') throw error;
-        refusals.set(message, `RabbitMQ cannot take its message (${(error as Error).message})`);
-      }
-    }
-    await channel.waitForConfirms();
-    return refusals;
-  }
-
-  #openPublisher(): Promise<ConfirmChannel> {
-    const forget = (): void => {
-      this.#publisher = undefined;
-    };
-    if (!this.#publisher) {
-      this.#publisher = this.#writing.confirmChannel();
-      this.#publisher.then((channel) => channel.once('close', forget), forget);
-    }
-    return this.#publisher;
+    return undefined;
   }
 }

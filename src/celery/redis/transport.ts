@@ -18,10 +18,12 @@ const REPLY_MS = 60_000;
 /** Celery's broker on Redis. A queue is a list for each step of priority. */
 export class RedisTransport implements Transport {
   readonly isBusy = false;
+  readonly cannotSend = undefined;
   readonly #server: CeleryServer;
   readonly #subscriber: Subscriber;
   /** The start of the keys that Sheaf keeps there. */
   readonly #base: string;
+  readonly #resultMs: number;
 
   constructor(
     private readonly address: Address,
@@ -31,6 +33,7 @@ export class RedisTransport implements Transport {
     this.#server = new CeleryServer('broker', address, broker.settings);
     this.#subscriber = new Subscriber(address, broker.settings.sendTimeoutMs);
     this.#base = `${settings.keyPrefix}${broker.settings.prefix}:celery:`;
+    this.#resultMs = broker.settings.resultExpiresMs;
   }
 
   start(): Promise<void> {
@@ -65,11 +68,12 @@ export class RedisTransport implements Transport {
   }
 
   async reply(replies: readonly Sending[]): Promise<void> {
-    await this.#push(replies, REPLY_MS);
+    // Nothing else removes the list of a caller that has gone.
+    await this.#push(replies, { markMs: REPLY_MS, listMs: this.#resultMs });
   }
 
   send(steps: readonly Sending[]): Promise<Map<Sending, string>> {
-    return this.#push(steps, SENT_MS);
+    return this.#push(steps, { markMs: SENT_MS });
   }
 
   async stop(): Promise<void> {
@@ -81,12 +85,12 @@ export class RedisTransport implements Transport {
     this.#server.close();
   }
 
-  async #push(messages: readonly Sending[], markMs: number): Promise<Map<Sending, string>> {
+  async #push(messages: readonly Sending[], lives: { markMs: number; listMs?: number }): Promise<Map<Sending, string>> {
     const listsAndMarks = messages.flatMap(({ name, queue, priority = 0 }) => [
       this.#listOf(queue, this.placeOf(priority)),
       `${this.#base}sent:${name}`,
     ]);
-    const { refused } = await this.#server.run(pushOnce, { listsAndMarks }, { markMs, messages: messages.map(wrap) });
+    const { refused } = await this.#server.run(pushOnce, { listsAndMarks }, { ...lives, messages: messages.map(wrap) });
     return new Map(
       refused.map((at) => [messages[at] as Sending, "its queue is a key on Celery's broker that is no list"]),
     );
