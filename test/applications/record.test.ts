@@ -87,7 +87,7 @@ describe('a drain makes the batches that a worker makes', () => {
     [
       'for keys, in turns',
       { flushEvery: 2, flushInterval: 600, groupBy: byParity },
-      (task) => sendAll(task, [0, 2, 4, 6, 8, 10, 1, 3, 5, 7]),
+      (task) => sendAll(task, [0, 2, 4, 6, 1, 3, 5, 7, 9, 11]),
     ],
     [
       'by priority',
