@@ -16,9 +16,14 @@ const findPython = () =>
     (program) => spawnSync(program, ['-c', 'import celery, redis']).status === 0,
   );
 
+const told = new Set();
+
 /** In CI, a test whose program is missing fails. */
 function skipFor(reason, skip) {
   if (process.env.CI) throw new Error(reason);
+  // The default reporter only counts what is skipped.
+  if (!told.has(reason)) process.stderr.write(`Skipped: ${reason}.\n`);
+  told.add(reason);
   skip(reason);
 }
 
