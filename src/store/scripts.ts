@@ -373,9 +373,15 @@ export const steer = script('steer', {
 });
 
 export const revoke = script('revoke', {
-  entry: 'steer.revoke',
-  args: { id: text, resultMs: number },
-  reply: { isRevoked: flag, hasCallback: flag },
+  entry: 'steer.revokeIfNotRun',
+  /** The last two are the caller's answer to `toCheck`. */
+  args: { id: text, resultMs: number, checkedVersion: optional(number), mayHaveRun: flag },
+  reply: {
+    isRevoked: flag,
+    hasCallback: flag,
+    mustWait: flag,
+    toCheck: optional(record({ version: number, serial: number, readyAtMs: number })),
+  },
 });
 
 export const forget = script('forget', { entry: 'steer.forget', args: { id: text }, reply: {} });

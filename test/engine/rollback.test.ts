@@ -61,6 +61,25 @@ describe('after Redis restarts from a snapshot', () => {
     expect(errors.filter((line) => line.includes('Redis lost writes'))).toHaveLength(1);
   });
 
+  test.each([
+    ['in a stream', () => ({})],
+    ['delayed', () => ({ countdown: 0.05 })],
+  ])('revoke() gives false for a request that had run, and true for one that had not: %s', async (_, optionsOf) => {
+    const redis = await ownRedis();
+    const { task, values } = await startTask(redis, BY_FIVES);
+    await runPastSnapshot(
+      task,
+      () => redis.client.save(),
+      (value) => ({ id: `row-${value}`, ...optionsOf() }),
+    );
+    await crash(redis);
+    const revoke = (value) => task.result(`row-${value}`).revoke();
+    expect(await Promise.all([revoke(3), revoke(21)])).toEqual([false, true]);
+    await runTheRest(task);
+    expect(sorted(values())).toEqual([...range(21), 22]);
+    await expectLost(task, range(20));
+  });
+
   test('requests that were already filed under several keys do not run twice', async () => {
     const redis = await ownRedis();
     const { task, values } = await startTask(redis, { ...BY_FIVES, groupBy: ({ args }) => args[0] % 3 });

@@ -212,6 +212,12 @@ function M.holds(place)
   return place.serial >= M.get(format.MAIN_BUFFER, place.tag).head
 end
 
+-- When the request at a place became ready, or will. That is not known once it has left a stream.
+function M.readyAt(place)
+  if place.position then return parked.parse(place.position).readyAt end
+  return M.holds(place) and stream.entryWith(M.get(format.MAIN_BUFFER, place.tag), place.serial).readyAt or format.NEVER
+end
+
 -- Takes one request out of its lane, and gives it. A stream entry cannot change, so its other requests are parked,
 -- where their times and serials keep them in order.
 function M.remove(place)

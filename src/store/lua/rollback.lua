@@ -2,7 +2,7 @@
 --
 -- Such a Redis has requests waiting that have already run. `task.startEra` notices that this may have happened, and
 -- takes are then held until every worker has been heard. A worker that has seen a write which is now lost first
--- stores a report of what it ran. Each worker checks its takes against the reports (worker/rollback.ts).
+-- stores a report of what it ran. Each take, and each revoke, is checked against the reports (store/rollback.ts).
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
@@ -21,6 +21,12 @@ local DOUBT_MS = 600000
 -- Whether workers may still be on their way to say what Redis has forgotten.
 function M.isRecent()
   return meta.isHeld == 1 and task.now < meta.eraAt + MOST_HOLD_MS
+end
+
+-- Whether more reports may come soon. Only a live worker can end the hold, and it is given a minute for that.
+function M.awaitsReports()
+  if meta.isHeld == 0 or task.now > meta.eraAt + 60000 then return false end
+  return M.isRecent() or call('ZCOUNT', keys.leases, task.now, '+inf') > 0
 end
 
 -- Gives the last serial that was kept before this one, if the write that drew this one was lost.

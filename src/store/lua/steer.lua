@@ -7,12 +7,14 @@ local finish = require('finish')
 local format = require('format')
 local ids = require('ids')
 local keys = require('keys')
+local lanes = require('lanes')
 local letters = require('letters')
 local line = require('line')
 local outcomes = require('outcomes')
 local purge = require('purge')
 local receipts = require('receipts')
 local results = require('results')
+local rollback = require('rollback')
 local select = require('select')
 local tags = require('tags')
 local task = require('task')
@@ -45,7 +47,7 @@ function M.revoke(args)
     local _, code = results.read(args.id)
     return { isRevoked = code == 'X' }
   end
-  local request = purge.withdraw(args.id, place)
+  local request = not args.mayHaveRun and purge.withdraw(args.id, place) or nil
   if request then
     finish.request(request, finish.revoked(), args.resultMs)
   else
@@ -53,6 +55,15 @@ function M.revoke(args)
     call('HSET', keys.noRetry, bulk.digits(place.serial), args.id)
   end
   return { isRevoked = request ~= nil, hasCallback = finish.endCampaigns() }
+end
+
+-- After Redis has gone back in time, a request that looks as if it were waiting may have run. So the caller first waits
+-- for the workers' reports, and checks the request against them.
+function M.revokeIfNotRun(args)
+  local place = meta.isHeld + meta.reportsVersion > 0 and ids.find(args.id)
+  if place and rollback.awaitsReports() then return { mustWait = true } end
+  if not place or meta.reportsVersion == 0 or meta.reportsVersion == args.checkedVersion then return M.revoke(args) end
+  return { toCheck = { version = meta.reportsVersion, serial = place.serial, readyAtMs = lanes.readyAt(place) } }
 end
 
 function M.forget(args)

@@ -179,10 +179,14 @@ function M.close(cursor)
   if lane.streamed <= 0 or (cursor.unread <= 0 and not cursor.entries[cursor.at]) then M.recount(lane) end
 end
 
+function M.entryWith(lane, serial)
+  return describe(call('XREVRANGE', keyOf(lane), bulk.digits(serial), '-', 'COUNT', '1')[1])
+end
+
 -- Takes the entry that holds a serial out of the stream, and gives the requests that were still in it.
 function M.removeEntry(lane, serial)
-  local entry = call('XREVRANGE', keyOf(lane), bulk.digits(serial), '-', 'COUNT', '1')[1]
-  local first, readyAt, offset = describe(entry).serial, entry.readyAt, entry.offset
+  local entry = M.entryWith(lane, serial)
+  local first, readyAt, offset = entry.serial, entry.readyAt, entry.offset
   local requests = {}
   for i, text in ipairs(line.split(entry[2][2])) do
     if first + i > lane.head then

@@ -1,6 +1,6 @@
-import type { Envelope } from '../batch/envelope.js';
+import type { Envelope, Origin } from '../batch/envelope.js';
 
-// A worker's side of at most once on a Redis that has gone back in time. store/lua/rollback.lua has Redis's side.
+// What workers report to a Redis that has gone back in time, so that nothing runs twice. lua/rollback.lua has its side.
 
 const PAGE_BITS = 4_096;
 
@@ -13,6 +13,9 @@ interface Ran {
   /** When the last of those became ready. */
   upToMs: number;
 }
+
+/** What is checked against the reports. */
+type Placed = Pick<Envelope, 'serial'> & { origin: Pick<Origin, 'readyAtMs'> };
 
 /** One entry of a task's reports. */
 type Report =
@@ -66,10 +69,10 @@ export class RunLog {
 }
 
 /** Reads a task's reports, and gives the test of whether a request may have run before Redis went back. */
-export function readReports(texts: readonly string[]): (envelope: Envelope) => boolean {
+export function readReports(texts: readonly string[]): (request: Placed) => boolean {
   const reports = texts.map((text): Report => JSON.parse(text));
   const ranUpToMs = Math.max(0, ...reports.map((report) => ('ran' in report ? report.ran.upToMs : 0)));
-  const tests = reports.map((report): ((envelope: Envelope) => boolean) => {
+  const tests = reports.map((report): ((request: Placed) => boolean) => {
     if ('resent' in report) {
       // The lost copy can have run only if some worker ran a request that was ready after it was sent.
       const { firstSerial, lastSerial, sentAtMs } = report.resent;
@@ -83,7 +86,7 @@ export function readReports(texts: readonly string[]): (envelope: Envelope) => b
       return serial <= keptSerial && (wasRun || origin.readyAtMs < ran.endedBeforeMs);
     };
   });
-  return (envelope) => tests.some((test) => test(envelope));
+  return (request) => tests.some((test) => test(request));
 }
 
 const NO_BITS: Uint8Array = new Uint8Array();
