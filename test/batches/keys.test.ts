@@ -1,4 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { OptionError } from 'sheaf';
 import { describe, expect, test } from 'vitest';
 import { gate, keysOf, makeApp, range, recorder, sendAll, serve, startWorker, useRedis } from '../support/harness.js';
 
@@ -52,6 +53,7 @@ describe('groupBy', () => {
     const task = await serve(redis, { flushEvery: 2, groupBy: ({ args }) => args[0].user }, () => {});
     const results = await (await sendAll(task, [{ user: 7 }, null, {}, { user: '7' }])).settled();
     expect(results.map((result) => result.error?.name)).toEqual([undefined, 'TypeError', 'OptionError', undefined]);
+    expect(results[2].error).toBeInstanceOf(OptionError);
   });
 
   test('any text is a key', async () => {
