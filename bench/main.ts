@@ -13,6 +13,7 @@ import { keyCostExperiments } from './key-cost.js';
 import { latencyExperiments } from './latency.js';
 import { measureLimits } from './limits.js';
 import { measureRabbit } from './rabbitmq.js';
+import { realJobExperiment } from './real-job.js';
 import { compareBuilds, formatCosts, formatRows } from './report.js';
 import { Rig } from './rig.js';
 import { measureInRounds } from './rounds.js';
@@ -23,6 +24,7 @@ import { startupExperiments } from './startup.js';
 import { measureUpgrade } from './upgrade.js';
 
 interface Flags extends Settings {
+  all?: boolean;
   against?: string;
   rivals?: boolean;
   growth?: boolean;
@@ -34,6 +36,9 @@ interface Flags extends Settings {
   chart?: string;
   json?: boolean;
 }
+
+const MAIN_ROWS =
+  /^(drain, (no results|results|10 KB payloads)$|bulk|enqueue|plain tasks, concurrency 8$|producer|sent and|a real job)/;
 
 function wholeNumber(text: string): number {
   if (!/^[1-9]\d*$/.test(text)) throw new InvalidArgumentError('It must be a whole number of 1 or more.');
@@ -50,12 +55,18 @@ function pattern(text: string): RegExp {
 
 const command = new Command('npm run bench --')
   .description('Measures Sheaf, BullMQ and a hand-written ioredis loop, on a Redis of its own.')
-  .option('--count <n>', 'requests in the largest trial; slower trials get a share', wholeNumber, 200_000)
+  .option(
+    '--count <n>',
+    'requests in a usual trial; the headline drains get five times as many, slower trials a share',
+    wholeNumber,
+    200_000,
+  )
   .option('--batch-size <n>', 'requests in a batch', wholeNumber, 100)
   .option('--payload-bytes <n>', 'the size of a payload as JSON', wholeNumber, 100)
   .option('--workers <n>', 'worker processes', wholeNumber, 1)
   .option('--rounds <n>', 'rounds to take the median of', wholeNumber, 3)
   .option('--only <pattern>', 'measure only the rows whose names match', pattern, /./)
+  .option('--all', 'measure every row, not only the main ones; --only and --against imply it')
   .option('--against <git ref>', 'compare with that commit of Sheaf, in place of BullMQ and the loop')
   .option('--rivals', 'with --against, measure BullMQ and the loop too')
   .option('--growth', 'measure huge backlogs, long scripts, idle cost and the cost table (--only cost) instead')
@@ -135,6 +146,7 @@ try {
     }
     costs.push(...(await measureCosts(rig, builds, flags)));
   } else {
+    if (!(flags.all || other || command.getOptionValueSource('only') === 'cli')) flags.only = MAIN_ROWS;
     const withRivals = !other || flags.rivals === true;
     const speed = await measureSpeed(rig, builds, withRivals, flags);
     if (speed.bullmqConcurrency) {
@@ -145,6 +157,7 @@ try {
       ...latencyExperiments(rig, builds, flags),
       ...keyCostExperiments(rig, builds, flags),
       ...startupExperiments(rig, builds, withRivals),
+      realJobExperiment(rig, flags),
     ];
     rows.push(...speed.rows, ...(await measureInRounds(experiments, flags)));
   }

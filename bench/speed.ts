@@ -35,6 +35,7 @@ const MAILINGS: Record<string, Partial<Load>> = {
 
 function plans(distantUrl: string): Plan[] {
   const all = { sheaf: 1, bullmq: 0.05, loop: 0.5 };
+  const headline = { sheaf: 5, bullmq: 0.2, loop: 1.5 };
   const results = { results: true };
   const few = { sheaf: 0.05, bullmq: 0.05, loop: 0.05 };
   const plain = { sheaf: 0.2, bullmq: 0.08 };
@@ -45,9 +46,9 @@ function plans(distantUrl: string): Plan[] {
     (rig, team, load) =>
       memoryFor(rig, load, () => trial(rig, team, load));
   return [
-    { name: DRAIN, trial: drainBacklog, shares: all },
+    { name: DRAIN, trial: drainBacklog, shares: headline },
     { name: `${DRAIN}, sent one at a time`, trial: drainSingles, shares: { sheaf: 1, loop: 0.5 }, bullmqFrom: DRAIN },
-    { name: DRAIN_RESULTS, trial: drainBacklog, load: results, shares: { ...all, loop: 0.2 } },
+    { name: DRAIN_RESULTS, trial: drainBacklog, load: results, shares: { ...headline, loop: 0.75 } },
     {
       name: `${DRAIN_RESULTS}, sent one at a time`,
       trial: drainSingles,
