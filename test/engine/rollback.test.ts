@@ -80,6 +80,24 @@ describe('after Redis restarts from a snapshot', () => {
     await expectLost(task, range(20));
   });
 
+  test('a running request that Redis lost still replaces the earlier one with its collapse key', async () => {
+    const redis = await ownRedis();
+    const held = gate();
+    const { task, values } = await startTask(redis, { flushEvery: 1 }, async ([request]) => {
+      await held.opened;
+      if (request.retries === 0) request.retry({ countdown: 0 });
+    });
+    const earlier = await task.applyAsync(['earlier'], { collapseKey: 'page', countdown: 3_600 });
+    await redis.client.save();
+    const later = await task.applyAsync(['later'], { collapseKey: 'page', countdown: 0.01 });
+    await expect.poll(values).toEqual(['later']);
+    await crash(redis);
+    held.open();
+    await expect.poll(() => later.state()).toMatch(/SUCCESS|REVOKED/);
+    expect(await later.state()).toBe('SUCCESS');
+    expect(await earlier.peek()).toMatchObject({ state: 'REVOKED', error: { name: 'SupersededError' } });
+  });
+
   test('requests that were already filed under several keys do not run twice', async () => {
     const redis = await ownRedis();
     const { task, values } = await startTask(redis, { ...BY_FIVES, groupBy: ({ args }) => args[0] % 3 });

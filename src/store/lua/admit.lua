@@ -99,7 +99,7 @@ local function isReplaceable(collapseKey)
 end
 
 -- Makes an id the latest of its collapse key. It ends the request that was, and gives it, unless that is running.
-local function supersede(collapseKey, id, resultMs)
+function M.supersede(collapseKey, id, resultMs)
   local latest, letterSerial = collapse.latest(collapseKey)
   collapse.set(collapseKey, id)
   if letterSerial then letters.supersedeAt(letterSerial) end
@@ -128,7 +128,7 @@ end
 -- A request with a collapse key is parked, where the next can replace it cheaply. If that is under a key, the worker
 -- checks that the new request belongs there too. Gives how many requests the backlog has gained.
 local function replace(run, collapseKey, id, tag, readyAt, wait)
-  local old = supersede(collapseKey, id, run.resultMs)
+  local old = M.supersede(collapseKey, id, run.resultMs)
   local request =
     { line = run.lines, readyAt = readyAt, offset = meta.clockOffset, wait = readyAt > task.now and wait or 0 }
   local bufferName = old and not (run.delayMs or run.dueAtMs) and inherit(request, old) or format.MAIN_BUFFER

@@ -2,6 +2,7 @@
 --
 -- A settlement is applied whole while its take is its owner's alone. Otherwise it is refused, and comes again in steps,
 -- one for each request, so that no request gets two outcomes.
+local admit = require('admit')
 local bulk = require('bulk')
 local campaigns = require('campaigns')
 local collapse = require('collapse')
@@ -107,7 +108,12 @@ local function retake(step)
     local campaign = campaigns.ofLane(step.lane)
     if campaign then campaigns.count(campaign, 'total', 1) end
     local collapseKey = collapse.keyIn(flags)
-    if collapseKey and not collapse.latest(collapseKey) then collapse.set(collapseKey, id) end
+    local latest = collapseKey and collapse.latest(collapseKey)
+    local rival = latest and ids.find(latest)
+    -- Redis has also lost that this request replaced the one before it.
+    if collapseKey and not (rival and rival.serial > step.serial) then
+      admit.supersede(collapseKey, id, meta.resultMs)
+    end
     return true
   end
   local isReplay = line.has(flags, format.REPLAYED) and letter.serial < step.serial
