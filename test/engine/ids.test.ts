@@ -53,6 +53,19 @@ describe.each([
   });
 });
 
+test('the expired result of an own id does not hide that its next request is being retried', async () => {
+  const { task } = await startTask(redis, HELD, ([request]) => {
+    if (request.args[0] === 'second') request.retry({ countdown: 3_600 });
+  });
+  await task.applyAsync(['first'], { id: 'invoice' });
+  await drain(task);
+  await shiftClock(redis, 25 * HOUR_MS);
+  const second = await task.applyAsync(['second'], { id: 'invoice' });
+  await task.flush();
+  await expect.poll(() => task.stats()).toMatchObject({ delayed: 1 });
+  expect(await second.state()).toBe('RETRY');
+});
+
 describe('revoking an id that was never sent', () => {
   describe.each([
     ['waiting', {}, {}],

@@ -79,10 +79,10 @@ function M.add(id, forMs)
   task.onExit(saveNew)
 end
 
--- The record of the result that an id's claim holds, if it holds one. It may have expired.
+-- The record of the result that an id's claim holds, if it holds one that has not expired.
 function M.result(id)
   local claim = call('HGET', keys.claims, id)
-  return claim and claim:sub(1, 1) ~= NO_RESULT and claim
+  return claim and claim:sub(1, 1) ~= NO_RESULT and M.endOf(claim) > task.wall and claim
 end
 
 function M.dropResult(id)
