@@ -95,6 +95,15 @@ export function Stat({ label, tone, children }: Parent & { label: string; tone?:
   );
 }
 
+/** Says why a thing is in its state. With nothing to say, it shows nothing. */
+export function Explanation({ tone, children }: Parent & { tone: Tone }): VNode | null {
+  return children ? (
+    <p class="explanation" data-tone={tone}>
+      {children}
+    </p>
+  ) : null;
+}
+
 /** A count beside a heading. */
 export function Tally({ count }: { count: number | string | undefined }): VNode {
   return <span class="tally">{typeof count === 'number' ? figure(count) : count}</span>;

@@ -5,7 +5,7 @@ import { useRead } from '../data/live.js';
 import { linkTo } from '../data/route.js';
 import { readOutcomes } from '../data/server.js';
 import { Action, OnceButton, perform, withOutlook } from '../parts/action.js';
-import { Badge, Card, Stat, Unknown, When } from '../parts/basics.js';
+import { Badge, Card, Explanation, Stat, Unknown, When } from '../parts/basics.js';
 import { counted, duration, figure, joined, NONE, perSecond } from '../parts/format.js';
 import { healthOfCampaign } from '../parts/health.js';
 import { type Outcome, report } from '../parts/notices.js';
@@ -29,9 +29,9 @@ export function Campaign({ task, name }: { task: string; name: string }): VNode 
       <Panel campaign={campaign} />
       <DeadLetters title="Failures" scope={scope} count={campaign.failed} canReplay={!campaign.cancelled}>
         {campaign.hasEarlierLetters && (
-          <p class="explanation" data-tone="warn">
+          <Explanation tone="warn">
             Some of these are from an earlier campaign of this name, which has expired. A replay sends them too.
-          </p>
+          </Explanation>
         )}
       </DeadLetters>
     </>
@@ -78,11 +78,7 @@ function Panel({ campaign }: { campaign: CampaignView }): VNode {
           )}
         </div>
       </header>
-      {health.explanation && (
-        <p class="explanation" data-tone={health.tone}>
-          {health.explanation}
-        </p>
-      )}
+      <Explanation tone={health.tone}>{health.explanation}</Explanation>
       <div class="progress">
         <p>
           <strong>{percentEnded(campaign)}%</strong> {figure(total - pending)} of {figure(total)}

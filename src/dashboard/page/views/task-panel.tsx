@@ -4,7 +4,7 @@ import type { VNode } from 'preact';
 import type { Actions, HistoryView, RuleView, TaskView } from '../../wire.js';
 import { type Reading, useRead } from '../data/live.js';
 import { Action, perform, withOutlook } from '../parts/action.js';
-import { Badge, Meter, Segments, Stat, Unknown } from '../parts/basics.js';
+import { Badge, Explanation, Meter, Segments, Stat, Unknown } from '../parts/basics.js';
 import { counted, duration, exactDuration, figure, joined, NONE, percent } from '../parts/format.js';
 import { bufferShare, healthOf, isPlain, nextFlush, obstacleOf } from '../parts/health.js';
 import type { Outcome } from '../parts/notices.js';
@@ -41,11 +41,7 @@ export function TaskPanel({ task }: { task: TaskView }): VNode {
           </Action>
         </div>
       </header>
-      {health.explanation && (
-        <p class="explanation" data-tone={health.tone}>
-          {health.explanation}
-        </p>
-      )}
+      <Explanation tone={health.tone}>{health.explanation}</Explanation>
       <div class="now">
         <Buffer task={task} />
         <dl class="counts">
