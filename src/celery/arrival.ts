@@ -11,9 +11,9 @@ import type { Received } from './transport.js';
 
 /** What a Celery message becomes in Sheaf: a request, or a dead letter. */
 export interface Arrival extends Outgoing {
-  /** It is a dead letter, for this reason. */
+  /** If it is to be a dead letter, the reason. */
   readonly rejection?: Rejection;
-  /** A line that stands for it in the outbox, if anyone can be told of the rejection. */
+  /** For a rejection, the line from which the relay tells the caller. Absent if nobody can be told. */
   readonly caller?: string;
   readonly fingerprint: string | undefined;
 }
@@ -30,9 +30,9 @@ export interface Rules {
   /** Where results go, if anywhere. */
   readonly backend: 'redis' | 'rpc' | undefined;
   readonly resultExtended: boolean;
-  /** What must change before any step can be sent, if anything. */
+  /** If the transport may not send steps, what the user must change. */
   readonly cannotSend: string | undefined;
-  /** The rank for one of Celery's priorities, unless Celery serves that like its default. */
+  /** Sheaf's rank for one of Celery's priorities, or nothing if Celery treats it like its default priority. */
   rankOf(priority: number): number | undefined;
 }
 
@@ -107,8 +107,8 @@ function requestLine(id: string, flags: string, call: CeleryCall, context: strin
 }
 
 /**
- * A whole message, to be stored in the place of arguments. It is never a list, so a dead letter shows it as `raw`, and
- * a replay cannot run it. What Celery writes is kept as it is, and anything else is quoted.
+ * A whole message, as text to store in place of a request's arguments. The text is never a JSON list, so a dead letter
+ * shows it as `raw`, and a replay cannot run it. A message in Celery's format is kept as it is, and any other is quoted.
  */
 function inert(bytes: Buffer): string {
   if (!isUtf8(bytes)) return encodeReceived(bytes, 'the message');

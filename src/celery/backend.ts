@@ -41,11 +41,11 @@ export class Backend {
 
   /**
    * Stores results in Celery's format, and wakes those who wait for them.
-   * @param stamp That of their page.
+   * @param stamp The stamp of their page.
    */
   async store(outcomes: readonly CeleryOutcome[], stamp: string): Promise<void> {
     const doneAt = formatPython(new Date(Number(stamp) / 1000));
-    // Of several outcomes for one id, the last stands.
+    // Of several outcomes for one id, the last is stored.
     const results = new Map<string, string>();
     for (const outcome of outcomes) {
       results.set(`${this.keyPrefix}celery-task-meta-${outcome.id}`, formatResult(outcome, stamp, doneAt));
@@ -62,7 +62,7 @@ export class Backend {
     if (this.#isSharded) await Promise.all(Array.from(results, ([key, text]) => store([key], [text])));
   }
 
-  /** Returns each outcome that is a part of a chord, unless its id has been returned. Gives the chords that they close. */
+  /** Adds outcomes to the chords that they are parts of, each id once. Gives the chords that now have all their parts. */
   async returnParts(outcomes: readonly CeleryOutcome[]): Promise<ClosedChord[]> {
     const chords = new Map<string, CeleryOutcome[]>();
     for (const outcome of outcomes) {
@@ -72,7 +72,7 @@ export class Backend {
     return (await Promise.all(Array.from(chords, ([id, parts]) => this.#returnTo(id, parts)))).flat();
   }
 
-  /** Whether Sheaf has returned a call as a part of its chord. */
+  /** Whether Sheaf has added a call to its chord already. */
   async isReturned(id: string, workflow: Workflow): Promise<boolean> {
     const chord = chordOf(workflow);
     if (!chord) return false;

@@ -2,11 +2,11 @@ import { SheafError } from '../batch/errors.js';
 import type { Backend, ClosedChord } from './backend.js';
 import { asName, type Fields, listOf } from './fields.js';
 import type { CelerySettings } from './options.js';
-import { type CeleryOutcome, celeryException, ORIGIN, type Page, readPage, toException } from './outcome.js';
-import { formatPython, formatTime } from './python-json.js';
+import { type CeleryOutcome, celeryException, type Page, readPage, toException } from './outcome.js';
 import { Rejection } from './rejection.js';
+import { toMessage, toReply } from './sending.js';
 import { Plan, type Step } from './steps.js';
-import type { Sending, Transport } from './transport.js';
+import type { Transport } from './transport.js';
 import { followersIn, optionsOf } from './workflow.js';
 
 /** What a dispatcher works with. */
@@ -28,12 +28,11 @@ interface Start {
   readonly options: Fields;
 }
 
-const REPR_LENGTH = 1_024;
-
 /**
  * Does for outcomes what a Celery worker does when a task ends: it stores results, returns the parts of chords, and
- * sends the steps that follow. A page may be dispatched again after a crash, or by two workers at once. So each of
- * these is harmless to repeat, and what a page causes is named after its place in that page.
+ * sends the steps that follow. A page of outcomes may be dispatched again after a crash, or by two workers at once, so
+ * each of these must be harmless to repeat. For that, each step gets a name from its outcome's place in the page, and
+ * the transport sends a name only once.
  */
 export class Dispatcher {
   constructor(private readonly context: DispatcherContext) {}
@@ -43,7 +42,7 @@ export class Dispatcher {
     while (outcomes.length > 0) outcomes = await this.#end(outcomes, page.stamp);
   }
 
-  /** Gives the failures that these outcomes cause in turn: of the bodies of chords, and of steps that cannot be sent. */
+  /** Gives the further failures that these outcomes cause: bodies of failed chords, and steps that cannot be sent. */
   async #end(own: readonly CeleryOutcome[], stamp: string): Promise<CeleryOutcome[]> {
     const { backend } = this.context;
     const inWorkflows = own.filter(({ workflow }) => workflow);
@@ -67,8 +66,9 @@ export class Dispatcher {
     else await backend?.store(wanted, stamp);
   }
 
-  async #startsAfter({ name, id, status, result, workflow = {} }: CeleryOutcome): Promise<Start[]> {
-    const options = { parent_id: id, root_id: workflow.rootId ?? id };
+  async #startsAfter(outcome: CeleryOutcome): Promise<Start[]> {
+    const { name, id, status, result, workflow = {} } = outcome;
+    const options = parentOptions(outcome);
     if (status === 'FAILURE') return [{ name, signatures: listOf(workflow.errbacks), args: [id], options }];
     if (status !== 'SUCCESS') return [];
     const links = { name, signatures: listOf(workflow.callbacks), args: [result], options };
@@ -78,7 +78,7 @@ export class Dispatcher {
     return [links, { name: `${name}n`, signatures: chain.slice(-1), args: [result], options: rest }];
   }
 
-  /** After a replay or a corrected loss, a chain must not go on if a chord has counted it as a part that failed. */
+  /** Whether a chord has counted this chain as a failed part. If so, a replay that succeeds must not continue it. */
   async #hasBeenCounted(chain: readonly unknown[]): Promise<boolean> {
     const { backend } = this.context;
     const answers = await Promise.all(followersIn(chain).map(({ id, workflow }) => backend?.isReturned(id, workflow)));
@@ -87,10 +87,14 @@ export class Dispatcher {
 
   /** Gives a failure for each step that can never be sent. */
   async #send(starts: readonly Start[]): Promise<CeleryOutcome[]> {
-    const { backend, transport, onError } = this.context;
+    const { settings, backend, transport, onError } = this.context;
     const plans = starts.flatMap((start) => this.#plan(start));
     await Promise.all(plans.flatMap(({ chords }) => Array.from(chords, ([id, size]) => backend?.openChord(id, size))));
-    const steps = new Map(plans.flatMap((plan) => plan.steps).map((step) => [this.#toSending(step), step]));
+    const steps = new Map(
+      plans
+        .flatMap((plan) => plan.steps)
+        .map((step) => [toMessage(step, this.#queueOf(step), settings.defaultPriority), step]),
+    );
     if (steps.size === 0) return [];
     return Array.from(await transport.send([...steps.keys()]), ([sending, reason]) => {
       const { name, id, task, workflow } = steps.get(sending) as Step;
@@ -101,7 +105,10 @@ export class Dispatcher {
     });
   }
 
-  /** The intake has checked what directly follows a request. That leaves the errbacks of a rejected or a later step. */
+  /**
+   * Logs signatures that cannot be applied, and gives no plan for them. That is rare, since the intake has checked what
+   * directly follows a request. It has not checked the errbacks of a rejected message, or those of a later step.
+   */
   #plan({ name, signatures, args, options }: Start): Plan[] {
     const plan = new Plan(name);
     try {
@@ -113,39 +120,8 @@ export class Dispatcher {
     }
   }
 
-  #toSending(step: Step): Sending {
-    const { name, id, task, args, kwargs, replyTo, workflow } = step;
-    const { chain, chord, callbacks, errbacks } = workflow;
-    const links = (signatures: unknown): unknown => signatures && listOf(signatures);
-    const time = (ms: number | undefined): string | null => (ms === undefined ? null : formatTime(new Date(ms)));
-    const headers = {
-      ...step.headers,
-      lang: 'py',
-      task,
-      id,
-      eta: time(step.etaMs),
-      expires: time(step.expiresAtMs),
-      group: workflow.group ?? null,
-      group_index: workflow.groupIndex ?? null,
-      retries: 0,
-      root_id: workflow.rootId ?? id,
-      parent_id: workflow.parentId ?? null,
-      argsrepr: formatPython(args).slice(0, REPR_LENGTH),
-      kwargsrepr: formatPython(kwargs).slice(0, REPR_LENGTH),
-      origin: ORIGIN,
-    };
-    return {
-      name,
-      queue: step.queue ?? this.#route(task),
-      correlationId: id,
-      replyTo,
-      priority: step.priority ?? this.context.settings.defaultPriority,
-      headers,
-      body: formatPython([args, kwargs, { callbacks: links(callbacks), errbacks: links(errbacks), chain, chord }]),
-    };
-  }
-
-  #route(task: string): string {
+  #queueOf({ task, queue }: Step): string {
+    if (queue) return queue;
     const { routes, queues, defaultQueue } = this.context.settings;
     const route = routes.find(({ pattern }) => pattern.test(task));
     // On the default queue, one of Sheaf's own tasks would reach the empty definition that Python keeps for it.
@@ -160,12 +136,17 @@ function endFollowers({ name, status, result, traceback, workflow }: CeleryOutco
   return followersIn(workflow?.chain).map((follower, index) => ({ name: `${name}f${index}`, ...follower, ...ending }));
 }
 
-function startBody({ closer: { name, id, workflow = {} }, values }: ClosedChord): Start {
-  const options = { parent_id: id, root_id: workflow.rootId ?? id };
-  return { name: `${name}b`, signatures: [workflow.chord], args: [values], options };
+/** The options that make a step the child of this outcome's call. */
+function parentOptions({ id, workflow }: CeleryOutcome): Fields {
+  return { parent_id: id, root_id: workflow?.rootId ?? id };
 }
 
-/** A failure whose chain is the body and what follows that, so that all of it fails. */
+function startBody({ closer, values }: ClosedChord): Start {
+  const { name, workflow } = closer;
+  return { name: `${name}b`, signatures: [workflow?.chord], args: [values], options: parentOptions(closer) };
+}
+
+/** A `ChordError` for a chord's body. The body and its later steps are put in `chain`, so `endFollowers` fails them. */
 function failBody({ id, closer: { name, workflow = {} }, failure = '' }: ClosedChord): CeleryOutcome {
   const { task_id, link_error: errbacks, chain } = optionsOf(workflow.chord);
   return {
@@ -176,10 +157,4 @@ function failBody({ id, closer: { name, workflow = {} }, failure = '' }: ClosedC
     ignoresResult: true,
     workflow: { chain: [...listOf(chain), workflow.chord], errbacks, rootId: workflow.rootId },
   };
-}
-
-function toReply({ name, id, status, result, traceback, replyTo }: CeleryOutcome): Sending[] {
-  if (!replyTo) return [];
-  const body = formatPython({ task_id: id, status, result, traceback, children: [] });
-  return [{ name: `${name}r`, queue: replyTo, correlationId: id, headers: {}, body }];
 }

@@ -7,25 +7,26 @@ import { readSnapshot } from '../store/snapshot.js';
 import { type Arrival, type Rules, type TaskPolicy, toArrival } from './arrival.js';
 import { readMessage } from './message.js';
 import { deliver, deliverWhenFull } from './scripts.js';
-import type { Chunk, Receipt, Source } from './transport.js';
+import type { TaskClock } from './task-clock.js';
+import type { Chunk, Receipt, Room, Source } from './transport.js';
 
-// Celery's queues and Sheaf's tasks are as a rule on different servers, so no one step can move a message. Instead:
+// Celery's queues and Sheaf's tasks are usually on different servers, so a message cannot be moved atomically. Instead:
 //
 // 1. A source reads a *chunk* of messages. Celery's broker keeps them until step 3.
-// 2. Each task is delivered its portion. In the same step its *mark* for the chunk counts what it has, so a second
-//    delivery adds nothing. RabbitMQ may redeliver a message in another chunk, so there the task also notes each
-//    message's fingerprint.
+// 2. The worker delivers to each task its *portion* of the chunk. The same script sets the task's *mark* for the chunk,
+//    which counts the messages that the task has, so a second delivery adds nothing. RabbitMQ may redeliver a message
+//    in another chunk, so there the task also records each message's fingerprint.
 // 3. The source acknowledges the chunk.
-// 4. Once the chunk cannot come again, the source retires its marks and fingerprints.
+// 4. Once the chunk cannot come again, the source *retires* its marks and fingerprints, which has them deleted.
 //
-// A worker that froze with the chunk in hand could still deliver it after step 4. So a delivery needs a *permit*, a
-// time after which Redis refuses it, and a source retires nothing before the last permit has run out.
+// A worker that froze during step 2 could wake up and deliver the chunk after step 4. So each delivery has a deadline,
+// after which Redis refuses it, and marks and fingerprints are kept until every deadline has passed.
 
 /** The task whose dead letters hold the messages that name none. */
 const UNREADABLE = 'celery.unreadable';
 
-// A small compressed message can be a large request, so a chunk is decoded and delivered in parts, which bounds
-// both the memory that it takes and how long it blocks the event loop.
+// A small compressed message can be a large request, so a chunk is decoded and delivered in parts. That limits
+// the memory that it takes, and how long it blocks the event loop.
 const PART_LENGTH = 4_000_000;
 const PART_MS = 100;
 const WAIT_FOR_ROOM_MS = 100;
@@ -36,36 +37,38 @@ type Delivery = Values<typeof deliver.args>;
 export interface HandOverContext {
   readonly broker: Broker;
   readonly rules: Rules;
-  readonly permits: Permits;
+  readonly clock: TaskClock;
   /** The task of this name, if the app defines or declares it. */
   defined(name: string): TaskPolicy | undefined;
-  /** Called for a task that may have been given outcomes to relay. */
+  /** Called after a task was given a rejected message, whose caller must now be told. */
   onRejected(name: string): void;
 }
 
-/** One task's messages in a chunk. They depend on the messages alone, so every worker counts them alike. */
+/** One task's messages in a chunk. Every worker divides a chunk in the same way, so they can share the task's mark. */
 interface Portion {
   readonly name: string;
   readonly policy: TaskPolicy | undefined;
-  /** How many come before `pending`. */
+  /** How many of them the task has already. */
   from: number;
   pending: Arrival[];
+  /** The fingerprints that Redis has asked about. Renewing the deadline is the check that it asks for. */
+  readonly checked: string[];
 }
 
 /** Delivers one chunk to its tasks. */
 export class HandOver {
-  /** In the last round of deliveries, `maxWaiting` kept out all that is left. */
+  /** Whether the last round of deliveries got nothing in, because of `maxWaiting`. */
   waitsForRoom = false;
   readonly #portions = new Map<string, Portion>();
-  readonly #full = new Map<string, number | undefined>();
-  #permitMs: number;
+  readonly #rooms = new Map<string, Room>();
+  #deadlineMs: number;
 
   constructor(
     private readonly context: HandOverContext,
     private readonly source: Source,
     private readonly chunk: Chunk,
   ) {
-    this.#permitMs = chunk.permitMs;
+    this.#deadlineMs = chunk.deadlineMs;
   }
 
   /** Gives nothing if the chunk was left to another worker. */
@@ -85,18 +88,19 @@ export class HandOver {
       portion.pending.push(arrival);
       part.length += arrival.line.length;
     }
-    return (await this.#deliverPending()) ? { tasks: [...this.#portions.keys()], full: this.#full } : undefined;
+    return (await this.#deliverPending()) ? { tasks: [...this.#portions.keys()], rooms: this.#rooms } : undefined;
   }
 
   async #openPortion(name: string): Promise<Portion> {
     const { broker, defined } = this.context;
     // During a deploy, another worker may serve a task that this one has not heard of.
     const policy = defined(name) ?? (await readSnapshot(broker.store(name))).rule;
-    const portion = { name, policy, from: 0, pending: [] };
+    const portion = { name, policy, from: 0, pending: [], checked: [] };
     this.#portions.set(name, portion);
     return portion;
   }
 
+  /** Gives false if the chunk was left to another worker. */
   async #deliverPending(): Promise<boolean> {
     for (;;) {
       const portions = [...this.#portions.values()].filter((portion) => portion.pending.length > 0);
@@ -110,52 +114,53 @@ export class HandOver {
     }
   }
 
-  /** Gives true if `maxWaiting` may have kept some of it out. */
+  /** Gives true if `maxWaiting` kept some of it out. */
   async #deliverPortion(portion: Portion): Promise<boolean> {
-    const { broker, permits, onRejected } = this.context;
+    const { broker, clock, onRejected } = this.context;
     const { name, policy, from, pending: arrivals } = portion;
     const maxWaiting = policy?.maxWaiting;
     const delivery = {
       chunk: this.chunk.id,
-      permitMs: this.#permitMs,
+      deadlineMs: this.#deadlineMs,
       from,
       maxWaiting,
       overfills: !this.source.canHold,
       resultMs: broker.settings.resultExpiresMs,
+      checked: portion.checked.join(' '),
       runs: packRuns(arrivals),
     };
-    const [{ count, nowMs, isFull }] = await Promise.all([
+    const [{ count, nowMs, room, toCheck, isRedisFull }] = await Promise.all([
       this.#send(name, delivery),
-      // No worker may ever have served it, and its requests and dead letters must still be found.
+      // Operators must be able to find its requests and dead letters, even if no worker has ever served it.
       broker.listTask(name),
     ]);
-    permits.noteClock(nowMs);
-    if (nowMs > this.#permitMs) return false;
-    if (isFull) this.#full.set(name, maxWaiting);
+    clock.follow(nowMs);
+    if (nowMs > this.#deadlineMs) return false;
+    if (isRedisFull || room !== undefined) this.#rooms.set(name, { maxWaiting, left: isRedisFull ? 0 : (room ?? 0) });
+    if (toCheck) portion.checked.push(toCheck);
     if (count < from) {
       throw new SheafError(`${aboutTask(name)}: Redis lost some Celery messages that it had, so they are sent again.`);
     }
     portion.pending = arrivals.slice(count - from);
     portion.from += arrivals.length - portion.pending.length;
     if (arrivals.some((arrival) => arrival.rejection)) onRejected(name);
-    return maxWaiting !== undefined && portion.pending.length > 0;
+    return room === 0 && portion.pending.length > 0;
   }
 
-  async #send(name: string, delivery: Delivery): Promise<Values<typeof deliver.reply>> {
+  async #send(name: string, delivery: Delivery): Promise<Values<typeof deliver.reply> & { isRedisFull?: true }> {
     const { broker } = this.context;
     try {
       return await broker.store(name).run(deliver, delivery, { replicated: true });
     } catch (error) {
       if (!(error instanceof RedisFullError && (await this.source.mustMoveOn()))) throw error;
-      this.#full.set(name, delivery.maxWaiting);
-      return broker.store(name).run(deliverWhenFull, delivery, { replicated: true });
+      return { ...(await broker.store(name).run(deliverWhenFull, delivery, { replicated: true })), isRedisFull: true };
     }
   }
 
   async #renew(): Promise<boolean> {
-    const permitMs = await this.source.renew(this.chunk);
-    this.#permitMs = permitMs ?? 0;
-    return permitMs !== undefined;
+    const deadlineMs = await this.source.renew(this.chunk);
+    this.#deadlineMs = deadlineMs ?? 0;
+    return deadlineMs !== undefined;
   }
 }
 
@@ -177,19 +182,4 @@ function packRuns(arrivals: readonly Arrival[]): Delivery['runs'] {
   if (arrivals[0]?.fingerprint === undefined) return runs;
   const fingerprints = arrivals.map(({ fingerprint }) => fingerprint);
   return runs.map((run) => ({ ...run, fingerprints: fingerprints.splice(0, run.count).join(' ') }));
-}
-
-/** Gives the times until which a worker may deliver a chunk. They are on the clock of Sheaf's tasks. */
-export class Permits {
-  #offsetMs = 0;
-
-  /** A permit that lasts this long from now. */
-  next(lengthMs: number): number {
-    return Date.now() + this.#offsetMs + lengthMs;
-  }
-
-  /** Follows Redis's clock. Any permit is safe, but one that has already run out gets nothing delivered. */
-  noteClock(redisNowMs: number): void {
-    this.#offsetMs = redisNowMs - Date.now();
-  }
 }

@@ -21,13 +21,13 @@ export class Intake {
     });
   }
 
-  /** It is moving messages. Waiting for room does not count, since that may never come. */
+  /** Whether it is moving messages. Waiting for room does not count, since there may never be any. */
   get isBusy(): boolean {
     if (this.#handOver?.waitsForRoom || this.#source.waitsForRoom) return false;
     return !this.#pump.isResting || this.#source.expectsMore;
   }
 
-  /** Finishes what it has in hand if nothing holds that up, and takes no more. */
+  /** Takes no more messages, and delivers those that it has, unless they must wait. */
   async stop(): Promise<void> {
     await this.#pump.stop();
     await this.#source.close();

@@ -51,7 +51,7 @@ export function readMessage(received: Received): Message {
   return message as Message;
 }
 
-/** Notes who waits for it in `found` as soon as it can, so that a rejection reaches them. */
+/** Fills in `found` as it reads, so that if it throws, the caller and the later steps can still be told. */
 function readCall(wire: Wire, found: Partial<Message>): CeleryCall {
   const { headers } = wire;
   found.task = asName(headers.task);
@@ -123,11 +123,17 @@ function readWorkflow({ chain, chord, callbacks, errbacks }: Fields, options: Fi
   return workflow;
 }
 
-function ownHeaders({ headers, exactHeaders }: Wire): Fields | undefined {
+/** The names of the headers that are not Celery's. */
+export function ownHeaderNames(headers: Fields): string[] {
   const names: string[] = [];
   for (const name in headers) if (!CELERY_HEADERS.has(name)) names.push(name);
+  return names;
+}
+
+function ownHeaders({ headers, exactHeaders }: Wire): Fields | undefined {
+  const names = ownHeaderNames(headers);
   if (names.length === 0) return undefined;
-  const exact = exactHeaders && names.some((name) => typeof headers[name] !== 'string') ? exactHeaders() : headers;
+  const exact = names.some((name) => typeof headers[name] !== 'string') ? exactHeaders() : headers;
   return Object.fromEntries(names.map((name) => [name, exact[name]]));
 }
 

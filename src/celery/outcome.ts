@@ -6,7 +6,7 @@ import { parseVerbatim } from './python-json.js';
 import { UNKNOWN_TASK } from './rejection.js';
 import type { Workflow } from './workflow.js';
 
-// Python raises the real class for a module that it has, even SystemExit. No module can have this name.
+// If Python has the module that an error names, it raises the real class, even SystemExit. No module has this name.
 const NO_MODULE = 'sheaf-worker';
 const CELERY_ERRORS = new Map([
   ['RevokedError', 'TaskRevokedError'],
@@ -21,14 +21,14 @@ export interface Context {
   readonly workflow?: Workflow | undefined;
   /** The caller's queue for `rpc://` results. */
   readonly replyTo?: string | undefined;
-  /** The queue that it came by, if its result is to be extended. */
+  /** The queue that it came from. Present only with `resultExtended`. */
   readonly queue?: string;
   readonly ignoresResult?: boolean;
 }
 
 /** What became of a call, in Celery's terms. */
 export interface CeleryOutcome extends Context {
-  /** The same each time that this outcome is delivered, and never that of another. */
+  /** Identifies the outcome. It stays the same if its page is dispatched again. */
   readonly name: string;
   readonly id: string;
   readonly status: State;
@@ -57,10 +57,10 @@ export function readPage({ task, stamp, outcomes }: Page): CeleryOutcome[] {
     const outcome: CeleryOutcome = {
       name: `${task}:${stamp}:${index}`,
       id: text.slice(0, idEnd),
-      // Celery has no success without its value. It reports a value that it cannot encode as a failure too.
+      // A success with an error is one whose value could not be encoded. Celery reports that as a failure.
       status: state === 'SUCCESS' && error ? 'FAILURE' : state,
       result: error ? toException(error) : value,
-      // An error that was stored without a stack has been given this process's, which would only mislead.
+      // An error that was stored without a stack now has one from this process, which would mislead.
       traceback: error && record.includes(',"stack":"') ? error.stack : undefined,
     };
     return recordEnd < 0 ? outcome : { ...outcome, ...readLine(text.slice(recordEnd + 1), task) };

@@ -5,7 +5,7 @@ import { types } from 'node:util';
 // objects of the form {"__type__": …, "__value__": …} for other types.
 
 const MAY_BE_WIDER = /\d{16}|NaN|Infinity|__type__/;
-// Text is matched so that what is inside it is passed over. Its closing quote is optional to keep the scan linear.
+// Strings are matched so that numbers inside them are skipped. The closing quote is optional to keep the scan linear.
 const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"?|NaN|-?Infinity|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?/g;
 const INTEGER = /^-?\d+$/;
 const SMALL_INTEGER = /^-?\d{1,15}$/;

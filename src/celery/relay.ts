@@ -23,7 +23,7 @@ export class Relay {
     private readonly dispatcher: Dispatcher,
   ) {}
 
-  /** It is passing on outcomes, which may send steps to Sheaf's own queues. */
+  /** Whether it is passing on outcomes, which may send steps to Sheaf's own queues. */
   get isBusy(): boolean {
     return [...this.#pumps.values()].some((pump) => !pump.isResting);
   }
@@ -62,7 +62,7 @@ export class Relay {
     await Promise.all([...this.#pumps.values()].map((pump) => pump.stop()));
   }
 
-  /** Finds what no notification told of, also for tasks that nobody serves: they have rejections and revocations. */
+  /** Checks every outbox, in case a notification was lost. A task that nobody serves can have rejections and revokes. */
   async #sweep(): Promise<void> {
     const { broker, taskNames } = this.context;
     for (const name of taskNames()) this.wake(name);

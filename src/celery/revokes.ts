@@ -40,7 +40,7 @@ export class Revokes {
   }
 }
 
-/** Other commands, those for named workers, and what cannot be read are not for Sheaf. */
+/** The ids that a broadcast revokes. It gives none for another command, for named workers, or if it is unreadable. */
 function revokedIn(received: Received): string[] {
   try {
     const { method, arguments: given, destination, pattern } = JSON.parse(readBody(received.unwrap()));

@@ -8,13 +8,15 @@ const DELIVERY = {
   args: {
     chunk: text,
     /** Redis refuses the delivery after this time. */
-    permitMs: number,
+    deadlineMs: number,
     /** How many of the chunk's messages for this task come before these. */
     from: number,
     maxWaiting: optional(number),
-    /** All are admitted, even past `maxWaiting`. */
+    /** Whether to admit them all, even past `maxWaiting`. */
     overfills: flag,
     resultMs: number,
+    /** The fingerprints that earlier replies gave as `toCheck`, separated by spaces. See lua/seen.lua. */
+    checked: text,
     runs: rows({
       ...RUN,
       rejection: optional(json<{ error: StoredError; caller: string | undefined }>()),
@@ -22,8 +24,14 @@ const DELIVERY = {
       fingerprints: optional(text),
     }),
   },
-  /** `count` is how many of the chunk's messages the task has by now, from this worker or another. */
-  reply: { count: number, nowMs: number, isFull: flag },
+  reply: {
+    /** How many of the chunk's messages the task has by now, from this worker or another. */
+    count: number,
+    nowMs: number,
+    /** How many more requests `maxWaiting` allows. */
+    room: optional(number),
+    toCheck: optional(text),
+  },
 };
 
 export const deliver = script('celery-deliver', { ...DELIVERY, addsWork: true });
@@ -31,11 +39,11 @@ export const deliverWhenFull = script('celery-deliver-forced', DELIVERY);
 
 export const retire = script('celery-retire', {
   entry: 'deliver.retire',
-  args: { chunk: text, lastPermitMs: number },
+  args: { chunk: text, lastDeadlineMs: number },
   reply: {},
 });
 
-/** Lets the marks and fingerprints of chunks from RabbitMQ go. */
+/** Has the marks and fingerprints of chunks from RabbitMQ deleted after `inMs`. */
 export const retireSeen = script('celery-retire-seen', {
   entry: 'seen.retire',
   args: { inMs: number, chunks: list() },
@@ -46,7 +54,7 @@ export const findRoom = script('celery-find-room', {
   entry: 'deliver.findRoom',
   addsWork: true,
   args: { maxWaiting: optional(number) },
-  reply: { hasRoom: flag },
+  reply: { room: optional(number) },
 });
 
 export const revokeAll = script('celery-revoke', {
@@ -55,7 +63,7 @@ export const revokeAll = script('celery-revoke', {
   reply: {},
 });
 
-/** A queue's state; the messages of the chunk under way, of the staged one, and that are oversized; and its lists. */
+/** A queue's keys on Celery's broker. `lists` are Celery's own, and lua/chunks.lua explains the others. */
 export const QUEUE = { state: text, current: text, staged: text, oversized: text, lists: list() };
 
 const CHUNK = optional(record({ id: text, messages: list<Buffer>() }));
@@ -68,16 +76,16 @@ export const nextTurn = script('celery-next-turn', {
     random: text,
     worker: text,
     /** Without it, no chunk is given. */
-    permitMs: optional(number),
+    deadlineMs: optional(number),
     finished: text,
     finishedTasks: text,
     retired: text,
-    /** A staged chunk whose messages the worker has. */
+    /** The id of a staged chunk whose messages the worker has already, so that the reply can leave them out. */
     inHand: text,
   },
   reply: {
     waitMs: number,
-    spent: optional(record({ id: text, tasks: json<string[]>(), lastPermitMs: number })),
+    spent: optional(record({ id: text, tasks: json<string[]>(), lastDeadlineMs: number })),
     chunk: CHUNK,
     hasMore: flag,
   },
@@ -93,7 +101,7 @@ export const stage = script('celery-stage', {
 export const renew = script('celery-renew', {
   entry: 'chunks.renew',
   keys: QUEUE,
-  args: { worker: text, permitMs: number, chunk: text },
+  args: { worker: text, deadlineMs: number, chunk: text },
   reply: { isUnderWay: flag },
 });
 
@@ -128,7 +136,7 @@ export const returnParts = script('celery-return-parts', {
   addsWork: true,
   keys: CHORD,
   args: { keptMs: number, rows: rows({ name: text, index: text, start: text, member: text }) },
-  /** If one of these parts was the last, its name, and what the chord has. */
+  /** Empty unless one of these parts was the chord's last. `closer` is then that part's name. */
   reply: { closer: optional(text), isUnordered: flag, tree: optional(text), members: optional(list<Buffer>()) },
 });
 

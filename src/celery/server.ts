@@ -8,7 +8,7 @@ import { decode, encode, type Fields, type Script, type Values } from '../store/
 import { locate, sourceOf } from '../store/source.js';
 import { tryWriting } from './scripts.js';
 
-/** A link to Celery's broker or backend. Its errors say which, since the usual advice is about Sheaf's own Redis. */
+/** A connection to Celery's broker or backend on Redis. Its errors say which, to tell it from Sheaf's own Redis. */
 export class CeleryServer {
   readonly #connection: Connection;
 
@@ -17,7 +17,7 @@ export class CeleryServer {
     address: Address,
     { sendTimeoutMs, logger }: BrokerSettings,
   ) {
-    // What Celery's servers may evict is the business of those who run them.
+    // `true` skips the check of the eviction policy, which is up to those who run Celery's servers.
     const check = (client: Client): Promise<void> =>
       checkServers(client, address.label, true, logger, CELERY_NEEDS[option]);
     this.#connection = new Connection(address, { timeoutMs: sendTimeoutMs, check });

@@ -4,7 +4,6 @@ import type { Service, ServiceContext } from '../worker/worker.js';
 import type { Rules } from './arrival.js';
 import { Backend } from './backend.js';
 import { Dispatcher } from './dispatcher.js';
-import { Permits } from './hand-over.js';
 import { Intake } from './intake.js';
 import type { CelerySettings } from './options.js';
 import { RabbitTransport } from './rabbitmq/transport.js';
@@ -12,9 +11,10 @@ import { RedisTransport } from './redis/transport.js';
 import { Relay } from './relay.js';
 import { Revokes } from './revokes.js';
 import { CeleryServer } from './server.js';
+import { TaskClock } from './task-clock.js';
 import type { Transport } from './transport.js';
 
-// Within the few seconds that a service has. What is cut short is finished by another worker.
+// A worker gives each service a few seconds to stop. Another worker finishes whatever this cuts short.
 const STOP_MS = 2_500;
 
 /** Takes messages from Celery's queues, and gives their outcomes back to Celery, for as long as a worker runs. */
@@ -25,7 +25,7 @@ export class CeleryService implements Service {
   readonly #revokes: Revokes;
   #intakes: Intake[] = [];
 
-  /** @param definitions All of the app's tasks. A worker passes on the messages of those that it does not serve too. */
+  /** @param definitions All of the app's tasks. A worker also moves messages for tasks that it does not serve. */
   constructor(
     private readonly settings: CelerySettings,
     private readonly definitions: ReadonlyMap<string, Definition>,
@@ -59,7 +59,7 @@ export class CeleryService implements Service {
   async start(): Promise<void> {
     const { onError } = this.context;
     await this.#transport.start();
-    // The worker starts without the backend, for which outcomes can wait, and without revokes if they are denied it.
+    // Neither failure stops the worker: outcomes can wait for the backend, and tasks can run without revokes.
     this.#backend?.server.connect().catch(onError);
     await this.#transport.listen((received) => this.#revokes.hear(received)).catch(onError);
     await this.#relay.start();
@@ -86,7 +86,7 @@ export class CeleryService implements Service {
     return new Intake(this.#transport, {
       ...this.context,
       rules: this.#rulesFor(queue),
-      permits: new Permits(),
+      clock: new TaskClock(),
       defined: (task) => this.definitions.get(task),
       leastMaxWaiting: () => Math.min(...Array.from(this.definitions.values(), (task) => task.maxWaiting ?? Infinity)),
       onRejected: (task) => this.#relay.wake(task),

@@ -49,7 +49,7 @@ export class Plan {
   readonly chords = new Map<string, number>();
   #idCount = 0;
 
-  /** @param name Steps are named after it, and ids made from it, so that a second try gives the same ones. */
+  /** @param name Steps are named after it, and ids made from it, so that the same plan always gives the same ones. */
   constructor(private readonly name: string) {}
 
   /**
@@ -141,14 +141,14 @@ function readSignature(value: unknown): Signature {
   };
 }
 
-/** The members of a group, or of a list, with the groups among them spread. */
+/** The members of a group, or of a list, with nested groups flattened. */
 function membersOf(value: unknown): Signature[] {
   return listOf(value)
     .map(readSignature)
     .flatMap((member) => (member.subtask_type === 'group' ? membersOf(member.kwargs.tasks) : [member]));
 }
 
-/** The steps of a chain, with the chains among them spread. A group and the step after it become a chord. */
+/** The steps of a chain, with nested chains flattened. A group and the step after it become a chord. */
 function stepsOf(chain: Signature): Signature[] {
   const spread = (step: Signature): Signature[] =>
     step.subtask_type === 'chain' ? listOf(step.kwargs.tasks).map(readSignature).flatMap(spread) : [step];
@@ -162,7 +162,7 @@ function stepsOf(chain: Signature): Signature[] {
   return steps.reverse();
 }
 
-/** Gives options to the call that ends a signature. That call keeps its own id and links. */
+/** Sets options on the last call of a signature, such as a chord's body. That call keeps its own id and links. */
 function withEnd(signature: Signature, options: Fields): Signature {
   const { subtask_type: kind, kwargs, options: own } = signature;
   if (kind === 'chord') {
@@ -176,7 +176,8 @@ function withEnd(signature: Signature, options: Fields): Signature {
     const link = union(own.link, options.link);
     return withOptions(signature, { ...options, task_id: own.task_id ?? options.task_id, link });
   }
-  // The caller has set up a chord that these members are parts of already. Setting up a new one would take its tree.
+  // A group can end a part of a chord only if the caller has set that chord up. Sheaf cannot write the tree of nested
+  // results that Celery needs for a new one.
   const isSetUp = membersOf(signature).every((member) => member.options.chord && member.options.group_id);
   if ((options.chord && !isSetUp) || options.link) {
     throw unsupported(

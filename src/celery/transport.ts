@@ -1,13 +1,13 @@
 // What Sheaf needs of Celery's broker. `redis/` and `rabbitmq/` each provide it.
 import type { ServiceContext } from '../worker/worker.js';
 import type { Fields } from './fields.js';
-import type { Permits } from './hand-over.js';
+import type { TaskClock } from './task-clock.js';
 
 /** One of Celery's brokers. */
 export interface Transport {
-  /** It has messages of Sheaf's own still to pass on. */
+  /** Whether it still has steps of workflows to pass on. */
   readonly isBusy: boolean;
-  /** What must change before it can send any step, if `start` found that it cannot. */
+  /** If `start` found that it may not send steps, what the user must change. */
   readonly cannotSend: string | undefined;
   /** Connects now, and rejects at once if the broker is away or unfit. */
   start(): Promise<void>;
@@ -20,7 +20,7 @@ export interface Transport {
   reply(replies: readonly Sending[]): Promise<void>;
   /**
    * Sends the steps of workflows. One whose name was sent in the last day is not sent again.
-   * @returns Why, for each that can never be sent.
+   * @returns The steps that can never be sent, each with the reason.
    */
   send(steps: readonly Sending[]): Promise<Map<Sending, string>>;
   /** Passes on what it still has. */
@@ -34,14 +34,18 @@ export const SENT_MS = 86_400_000;
 
 /** One of Celery's queues, as the intake reads it. `hand-over.ts` has the steps. */
 export interface Source {
-  /** A chunk may wait for room for as long as it takes. Otherwise it is admitted whole, and the source then waits. */
+  /**
+   * Whether a chunk may wait for room under `maxWaiting`, however long that takes. If not, each chunk is admitted whole,
+   * and the source must avoid reading more than fits.
+   */
   readonly canHold: boolean;
+  /** Whether it has stopped reading, because a task or Sheaf's Redis is full. */
   readonly waitsForRoom: boolean;
-  /** Messages may be on their way, though it has none to give. */
+  /** Whether the broker may be sending messages that have not arrived yet. */
   readonly expectsMore: boolean;
   /** Gives the next chunk, or how long to rest. A chunk that is not acknowledged comes again, here or elsewhere. */
   read(isStopping: boolean): Promise<Chunk | number>;
-  /** Gives a new permit for the chunk, or nothing if it is left to another worker. */
+  /** Gives a new deadline for the chunk, or nothing if this worker must leave it to another. */
   renew(chunk: Chunk): Promise<number | undefined>;
   /** Whether a chunk must be delivered although Sheaf's Redis is full. */
   mustMoveOn(): Promise<boolean>;
@@ -51,7 +55,7 @@ export interface Source {
 
 /** What a source is told of its intake. */
 export interface SourceContext extends ServiceContext {
-  readonly permits: Permits;
+  readonly clock: TaskClock;
   /** The lowest `maxWaiting` of the app's tasks. */
   leastMaxWaiting(): number;
   isStopping(): boolean;
@@ -64,15 +68,21 @@ export interface Chunk {
   readonly id: string;
   readonly messages: readonly Received[];
   /** Until when it may be delivered. */
-  readonly permitMs: number;
+  readonly deadlineMs: number;
 }
 
 /** Says that Sheaf has all of a chunk. */
 export interface Receipt {
   /** The tasks that it went to. */
   readonly tasks: readonly string[];
-  /** Those that have no room left, each with its `maxWaiting`. */
-  readonly full: ReadonlyMap<string, number | undefined>;
+  /** The room of each that has a `maxWaiting`, or whose Redis is full. */
+  readonly rooms: ReadonlyMap<string, Room>;
+}
+
+/** How many more requests a task can take. */
+export interface Room {
+  readonly left: number;
+  readonly maxWaiting: number | undefined;
 }
 
 /** A message as its broker gave it. */
@@ -88,20 +98,20 @@ export interface Received {
 /** The parts of a message, which are not yet checked. */
 export interface Wire {
   readonly headers: Fields;
-  /** Reads them again, if `headers` is exact only for text. */
-  readonly exactHeaders?: () => Fields;
+  /** A slower reading of the headers, which is exact for numbers and other values that are not text. */
+  exactHeaders(): Fields;
   readonly correlationId: unknown;
   readonly replyTo: unknown;
   readonly priority: unknown;
   readonly contentType: unknown;
   readonly body: Buffer | undefined;
-  /** It was too large to move, and is in this list. */
+  /** If the message was too large to move, the list on Celery's broker in which it is kept. */
   readonly keptIn?: string | undefined;
 }
 
 /** A message for Celery. */
 export interface Sending {
-  /** The same each time that the outbox causes this message, and never that of another. */
+  /** Identifies the message. It stays the same if the outcome that causes the message is dispatched again. */
   readonly name: string;
   readonly queue: string;
   readonly correlationId: string;

@@ -41,8 +41,8 @@ export function optionsOf(signature: unknown): Fields {
 }
 
 /**
- * The single calls in some signatures, as far as they have ids. It passes over what is malformed.
- * @param isInHeader They are in the header of a chord that has not begun, so that nothing counts their parts.
+ * The single calls within some signatures. It leaves out those that have no id, or are malformed.
+ * @param isInHeader Whether they are parts of a chord that has not begun, and so must not be added to it.
  */
 export function followersIn(signatures: unknown, isInHeader = false): Follower[] {
   return listOf(signatures).flatMap((signature) => {

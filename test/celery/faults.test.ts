@@ -52,7 +52,7 @@ describe('the hand-over', () => {
   });
 
   test.each([
-    ['while its permit lasts', 600, () => expect.poll(() => celery.client.keys(`${testPrefix()}:*`)).toEqual([])],
+    ['before its deadline', 600, () => expect.poll(() => celery.client.keys(`${testPrefix()}:*`)).toEqual([])],
     ['after every trace is gone', 1, () => expect.poll(leftovers).toEqual([])],
   ])("a frozen worker's delivery adds nothing %s", async (_when, lease, wait) => {
     const proxy = await proxyTo(sheaf);

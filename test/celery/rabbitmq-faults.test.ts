@@ -79,6 +79,40 @@ describe('redelivery', () => {
     await expect.poll(task.values).toEqual([1, 2, 1, 1, 3]);
   });
 
+  /** Leaves messages in the queue as a worker does that dies before it has stored them. */
+  async function pushRedelivered(...messages) {
+    await servers.push(...messages);
+    for (const _ of messages) await rabbit.channel.get(testPrefix());
+    rabbit.channel.nackAll();
+  }
+
+  test('a call that came only as a redelivery runs again each time that it is repeated', async () => {
+    const [call, broken] = [message({ id: 'refresh', args: [1] }), message({ id: 'broken', body: '?' })];
+    await pushRedelivered(call, broken);
+    const task = await serveEcho();
+    await expect.poll(task.values).toEqual([1]);
+    await task.deadLetters.remove('all');
+    await servers.push(message({ args: [2] }), call, broken, call, message({ args: [3] }));
+    await expect.poll(task.values).toEqual([1, 2, 1, 1, 3]);
+    expect(await task.stats()).toMatchObject({ dead: 1 });
+  });
+
+  test('a redelivered call is not taken for an earlier one with its id and body, if any header differs', async () => {
+    const call = (headers) => message({ id: 'refresh', args: [1], ...headers });
+    const first = await serveEcho();
+    await servers.push(call({ origin: 'web1', tenant: { id: 1 } }));
+    await expect.poll(first.values).toEqual([1]);
+    await first.app.close();
+    await pushRedelivered(
+      call({ tenant: { id: 1 }, origin: 'web1', 'x-delivery-count': 1 }),
+      call({ origin: 'web2', tenant: { id: 1 } }),
+      call({ origin: 'web1', tenant: { id: 2 } }),
+      message({ args: [2] }),
+    );
+    const task = await serveEcho();
+    await expect.poll(task.values).toEqual([1, 1, 2]);
+  });
+
   test('a lost reply from Redis adds nothing', async () => {
     const proxy = await proxyTo(sheaf);
     const dropped = proxy.dropReply('celery-deliver');
@@ -131,21 +165,22 @@ describe('back-pressure', () => {
   // RabbitMQ drops a message of this queue instead of redelivering it.
   const NO_REDELIVERY = { ...QUORUM, 'x-delivery-limit': 0 };
 
-  test('at maxWaiting, messages stay in RabbitMQ, and none is redelivered even across a restart of the worker', async () => {
+  test('a worker fills a task exactly to maxWaiting, the rest stay in RabbitMQ, and none is redelivered even across a restart of the worker', async () => {
     await redeclare(NO_REDELIVERY);
     const first = await serveEcho({ maxWaiting: 50, flushEvery: 10 });
     await first.pause();
-    await servers.push(...numbered(600));
+    await servers.push(...numbered(120));
     await expect.poll(async () => (await first.stats()).waiting).toBeGreaterThanOrEqual(50);
     await expect.poll(queueState).toMatchObject({ consumerCount: 0 });
     const accounted = async () => (await first.stats()).waiting + (await queueState()).messageCount;
-    await expect.poll(accounted).toBe(600);
-    expect((await first.stats()).waiting).toBeLessThanOrEqual(150);
+    await expect.poll(accounted).toBe(120);
+    expect(await first.stats()).toMatchObject({ waiting: 50 });
     await first.app.close();
 
     const task = await serveEcho({ maxWaiting: 50, flushEvery: 10 });
+    await expect.poll(queueState).toMatchObject({ messageCount: 69, consumerCount: 0 });
     await task.resume();
-    await expect.poll(task.values).toEqual(range(600));
+    await expect.poll(task.values).toEqual(range(120));
     expect(task.app.logged).toEqual([]);
   });
 

@@ -6,7 +6,7 @@ Each task is there twice. Those named `py.` go to that worker, and so do those n
 import sys
 from types import SimpleNamespace
 
-from celery import Celery
+from celery import Celery, current_app
 
 
 def add(a, b=0):
@@ -33,8 +33,13 @@ def caught(task_id):
     return task_id
 
 
+def explain(task_id):
+    failed = current_app.AsyncResult(task_id)
+    return [str(failed.result), failed.traceback]
+
+
 def define(app, family):
-    tasks = [add, total, keep, show, fail, caught]
+    tasks = [add, total, keep, show, fail, caught, explain]
     return SimpleNamespace(**{fn.__name__: app.task(fn, name=f"{family}.{fn.__name__}", shared=False) for fn in tasks})
 
 

@@ -176,6 +176,12 @@ export function describeWorkflows(servers, python) {
       expect(await play('js', `${code}\napp.AsyncResult(e).get(timeout=30) == result.id`)).toBe('true');
     });
 
+    test('an errback can read the error and its stack by the id that it is given', async () => {
+      await serve();
+      const code = 'js.fail.apply_async(link_error=py.explain.s().set(task_id=e)); app.AsyncResult(e).get(timeout=30)';
+      expect(await play('js', code)).toMatch(/^\["no",".*workflows\.ts/);
+    });
+
     // A Python worker with the solo pool hangs on this, so there is no twin.
     test('a group inside a part gives the body a list inside its list', async () => {
       await serve();

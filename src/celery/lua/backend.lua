@@ -2,9 +2,9 @@
 local M = {}
 local call = redis.call
 
--- Stores results, and wakes those who wait for them. A worker that froze may write a page long after later ones were
--- written, so each result starts with the stamp of its page, and an older one does not replace it. An end replaces a
--- RETRY regardless, so that no jump of a clock can leave a caller waiting.
+-- Stores results, and wakes those who wait for them. A worker that froze may write a page of results long after later
+-- pages were written. So each result starts with its page's stamp, and does not replace a result with a later stamp.
+-- A final result always replaces a RETRY, so that a clock that steps back cannot leave a caller waiting.
 function M.store(args)
   for i, key in ipairs(args.resultKeys) do
     local json = args.results[i]

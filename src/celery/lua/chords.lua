@@ -21,8 +21,8 @@ function M.hasPart(args)
   return { isReturned = not isUnordered(args) and isReturned(args, args) }
 end
 
--- The name of the outcome that brought the last part is kept. So that outcome gets the same reply if it is delivered
--- again after a crash, and a later outcome of the same request does not.
+-- Adds parts, and gives the whole chord to the outcome that adds the last. `closer` keeps that outcome's name, so it
+-- gets the chord again if it is dispatched again after a crash. A later outcome of the same request gets nothing.
 function M.returnParts(args)
   local isList = isUnordered(args)
   local size = tonumber(call('GET', args.size))
@@ -31,7 +31,7 @@ function M.returnParts(args)
     local isNew = not isList and not isReturned(args, part) and call('ZADD', args.parts, part.index, part.member)
     if isList or (isNew and call('ZCARD', args.parts) == size) then call('SET', args.closer, part.name, 'NX') end
   end
-  -- Python gave the size its own `result_expires`, which may be longer, or for ever.
+  -- The size key has Celery's `result_expires`. If that is longer than `keptMs`, or unlimited, all the keys get it.
   local sizeMs = call('PTTL', args.size)
   local keptMs = string.format('%d', math.max(args.keptMs, sizeMs))
   for _, key in ipairs({ args.parts, args.size, args.added, args.closer }) do

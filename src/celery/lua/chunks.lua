@@ -1,28 +1,36 @@
 -- These run on Celery's broker, and move its messages aside a chunk at a time. celery/hand-over.ts has the steps.
+--
+-- Each queue has a hash, `state`, about three chunks:
+--
+--   the current one  `chunk` is its id. `worker` delivers it until `turnEnd`, and then any worker may take over.
+--                    `lastPermit` is the latest deadline that any worker was given for it.
+--   the next one     `staged` is its id, if it has been moved aside already.
+--   the last one     `spent`, `spentTasks` and `spentPermit` describe it until its marks have been retired.
 local M = {}
 local call = redis.call
 
 local CHUNK_COUNT, CHUNK_BYTES = 1000, 1000000
--- A message past this would stall the link, and could not be stored as a dead letter either.
+-- A larger message would stall the connection, and could not be stored as a dead letter either.
 local MOST_MESSAGE_BYTES = 32 * 1024 * 1024
--- Two workers may safely deliver one chunk, so the turn only saves work, and can be short.
+-- Two workers may safely deliver one chunk, so a turn only avoids wasted work, and can be short.
 local TURN_MS = 1000
 
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
 local function readState(args)
-  local id, stagedId, holder, turnEnd, lastPermit =
+  local id, stagedId, holder, turnEnd, lastDeadline =
     unpack(call('HMGET', args.state, 'chunk', 'staged', 'worker', 'turnEnd', 'lastPermit'))
-  return { id = id, stagedId = stagedId, holder = holder, turnEnd = tonumber(turnEnd), lastPermit = lastPermit }
+  return { id = id, stagedId = stagedId, holder = holder, turnEnd = tonumber(turnEnd), lastDeadline = lastDeadline }
 end
 
 local function holdTurn(args, state)
-  local permit = math.max(args.permitMs, tonumber(state.lastPermit) or 0)
-  call('HSET', args.state, 'chunk', state.id, 'worker', args.worker, 'turnEnd', now + TURN_MS, 'lastPermit', permit)
+  local deadline = math.max(args.deadlineMs, tonumber(state.lastDeadline) or 0)
+  call('HSET', args.state, 'chunk', state.id, 'worker', args.worker, 'turnEnd', now + TURN_MS, 'lastPermit', deadline)
 end
 
--- Leaves a note in the place of the message. Celery writes the task and the id after the body.
+-- Moves an oversized message to a list of its own, and puts a small note in its place in the chunk. Only the end of the
+-- message is searched, since Celery writes the task and the id after the body.
 local function setAside(args, message, chunk)
   local tail = message:sub(-50000)
   local headers = { task = tail:match('"task": ?"([^"]*)"'), id = tail:match('"correlation_id": ?"([^"]*)"') }
@@ -32,7 +40,8 @@ local function setAside(args, message, chunk)
   return note
 end
 
--- Gives an id, the messages, and whether more may be waiting; or nothing, for an empty queue.
+-- Moves messages from the queue into the list `chunk`. Gives a new id, the messages, and whether more may be waiting.
+-- Gives nothing if the queue is empty.
 local function takeInto(args, chunk)
   local messages, bytes, at = {}, 0, 1
   while args.lists[at] and #messages < CHUNK_COUNT and bytes < CHUNK_BYTES do
@@ -44,11 +53,12 @@ local function takeInto(args, chunk)
       at = at + 1
     end
   end
-  -- With the time in the id, a late copy of this call cannot give a new chunk the marks of an old one.
+  -- The id includes the time. Otherwise a late copy of this call would reuse an old chunk's id, and the new chunk
+  -- would look as if it had been delivered.
   if #messages > 0 then return args.random .. '-' .. clock[1] .. clock[2], messages, args.lists[at] ~= nil end
 end
 
--- Acts on a worker's report, and gives it the chunk that is under way, or else the next.
+-- Records what a worker has finished and retired. Then gives it the current chunk, or a new one if there is none.
 function M.nextTurn(args)
   local state = readState(args)
   if call('HGET', args.state, 'spent') == args.retired then
@@ -57,16 +67,17 @@ function M.nextTurn(args)
   if state.id == args.finished then
     call('DEL', args.current)
     call('HDEL', args.state, 'chunk', 'worker', 'turnEnd', 'lastPermit')
-    call('HSET', args.state, 'spent', state.id, 'spentTasks', args.finishedTasks, 'spentPermit', state.lastPermit)
-    state.id, state.lastPermit = nil, nil
+    call('HSET', args.state, 'spent', state.id, 'spentTasks', args.finishedTasks, 'spentPermit', state.lastDeadline)
+    state.id, state.lastDeadline = nil, nil
   end
-  -- A turn that ends further off than its length was given before the clock stepped back.
+  -- If the turn ends more than TURN_MS from now, the clock has stepped back, and the turn is not waited for.
   local waitMs = state.id and state.holder ~= args.worker and state.turnEnd - now or 0
   if waitMs > 0 and waitMs <= TURN_MS then return { waitMs = waitMs } end
 
-  local spentId, tasks, lastPermit = unpack(call('HMGET', args.state, 'spent', 'spentTasks', 'spentPermit'))
-  local reply = { waitMs = 0, spent = spentId and { id = spentId, tasks = tasks, lastPermitMs = tonumber(lastPermit) } }
-  if not args.permitMs then return reply end
+  local spentId, tasks, lastDeadline = unpack(call('HMGET', args.state, 'spent', 'spentTasks', 'spentPermit'))
+  local reply =
+    { waitMs = 0, spent = spentId and { id = spentId, tasks = tasks, lastDeadlineMs = tonumber(lastDeadline) } }
+  if not args.deadlineMs then return reply end
   if not state.id and state.stagedId then
     state.id = state.stagedId
     call('RENAME', args.staged, args.current)
@@ -84,7 +95,7 @@ function M.nextTurn(args)
   return reply
 end
 
--- Takes the chunk that is to follow the one under way.
+-- Moves the next chunk aside while the current one is being delivered.
 function M.stage(args)
   local state = readState(args)
   if state.id ~= args.after or state.stagedId then return {} end
@@ -93,14 +104,14 @@ function M.stage(args)
   return { chunk = id and { id = id, messages = messages } }
 end
 
--- Extends a worker's turn and its permit.
+-- Extends a worker's turn and its deadline.
 function M.renew(args)
   local state = readState(args)
   if state.id == args.chunk then holdTurn(args, state) end
   return { isUnderWay = state.id == args.chunk }
 end
 
--- Gives the first of some keys that is a list.
+-- Gives the first of these keys that holds a list.
 function M.findList(args)
   if call('EXISTS', unpack(args.lists)) == 0 then return {} end
   for _, key in ipairs(args.lists) do

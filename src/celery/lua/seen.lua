@@ -1,9 +1,9 @@
--- The fingerprints of messages that RabbitMQ may deliver again. Each starts with `r` if RabbitMQ marked the message as
--- redelivered, and with `n` if not.
+-- Recognises the messages that RabbitMQ delivers a second time, by their fingerprints. A worker sends each fingerprint
+-- with a letter in front: `r` if RabbitMQ flagged the message as redelivered, and `n` if not.
 --
--- `celerySeen` gives a letter and the last chunk for each fingerprint. The letter is `r` until its unmarked copy has
--- come, which a frozen worker may still hold. `celerySeenIn` lists the fingerprints of one chunk, and `celerySeenEnds`
--- says when each chunk's may go.
+--   celerySeen      for each fingerprint, the letter with which it first came, and the chunk in which it last came
+--   celerySeenIn    the fingerprints of one chunk
+--   celerySeenEnds  when each chunk's fingerprints may be deleted
 local bulk = require('bulk')
 local keys = require('keys')
 local task = require('task')
@@ -11,7 +11,7 @@ local task = require('task')
 local M = {}
 local call = redis.call
 
--- For a chunk that nobody retires, since its worker or its connection was lost.
+-- How long the fingerprints of a chunk stay if nobody retires it, because its worker or its connection was lost.
 local KEPT_MS = 7 * 86400000
 
 local function sweep(count)
@@ -31,26 +31,38 @@ local function sweep(count)
   bulk.write('ZREM', keys.celerySeenEnds, chunks)
 end
 
--- Notes the fingerprints of a run, and gives the set of positions at which the task has the message already. A message
--- is unmarked only once, so two unmarked ones that look alike are two calls.
-function M.note(chunk, fingerprints)
+-- Looks up the fingerprints of a run. Gives the set of positions whose messages the task has already, how many
+-- messages it could decide on and has recorded, and the fingerprint at which it stopped, if any.
+--
+-- Where a fingerprint is known, the letters decide:
+--
+--   first   now
+--   any     r    a repeat
+--   n       n    a second call, since each message is delivered only once without the flag
+--   r       n    a second call, or else the first delivery, from a worker that froze and has lost its channel
+--
+-- The run stops before a message of the last kind. Its worker then checks that its channel is still open, which proves
+-- that RabbitMQ has not redelivered this message, and sends it again with its fingerprint in `checked`.
+function M.note(chunk, fingerprints, checked)
   local letters, list, values, isRepeat = {}, {}, {}, {}
   for letter, fingerprint in fingerprints:gmatch('([nr])(%S+)') do
     letters[#list + 1], list[#list + 1] = letter, fingerprint
   end
   local entryFor = { n = 'n' .. chunk, r = 'r' .. chunk }
   for i, entry in ipairs(bulk.read('HMGET', keys.celerySeen, list)) do
-    local known = entry and entry:sub(1, 1)
-    if known and (letters[i] == 'r' or known == 'r') then isRepeat[i] = true end
-    values[2 * i - 1], values[2 * i] = list[i], entryFor[known == 'n' and 'n' or letters[i]]
+    local first, now = entry and entry:sub(1, 1), letters[i]
+    if first == 'r' and now == 'n' and not checked:find(list[i], 1, true) then break end
+    if first and now == 'r' then isRepeat[i] = true end
+    values[2 * i - 1], values[2 * i] = list[i], entryFor[first or now]
   end
   bulk.write('HSET', keys.celerySeen, values)
   call('RPUSH', keys.celerySeenIn .. chunk, fingerprints)
   call('ZADD', keys.celerySeenEnds, 'NX', bulk.digits(task.now + KEPT_MS), chunk)
-  return isRepeat
+  return isRepeat, #values / 2, list[#values / 2 + 1]
 end
 
--- Nothing else sweeps, so no fingerprint goes while RabbitMQ or all workers are down.
+-- Sets when the fingerprints of these chunks may be deleted, and deletes some older ones. Nothing else deletes them, so
+-- none is lost while RabbitMQ or all workers are down.
 function M.retire(args)
   for _, chunk in ipairs(args.chunks) do
     call('ZADD', keys.celerySeenEnds, bulk.digits(task.now + args.inMs), chunk)

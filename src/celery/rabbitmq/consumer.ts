@@ -2,10 +2,15 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { Channel, ConsumeMessage } from 'amqplib';
 import type { Link } from './link.js';
 
-const [QUIET_MS, LONGEST_DRAIN_MS, DRAIN_POLL_MS] = [150, 1_000, 5];
+const QUIET_MS = 150;
+const LONGEST_DRAIN_MS = 1_000;
+const DRAIN_POLL_MS = 5;
 const FLOWING_MS = 500;
 
-/** A channel that reads one queue. When it closes, RabbitMQ takes back what was not acknowledged, and its owner opens another. */
+/**
+ * A channel that reads one queue. When it closes, RabbitMQ takes back what was not acknowledged, and the owner of the
+ * consumer opens another.
+ */
 export class Consumer {
   /** What has come, oldest first. The owner removes what it has dealt with. */
   readonly inbox: ConsumeMessage[] = [];
@@ -20,12 +25,13 @@ export class Consumer {
     readonly channel: Channel,
     private readonly wake: () => void,
   ) {
-    // A quorum queue may still deliver after it has confirmed a cancel, for which amqplib would close the channel.
+    // A quorum queue may still deliver after it has confirmed a cancel. amqplib's own listener would then close the
+    // channel.
     channel.removeAllListeners('delivery').on('delivery', (message) => this.#receive(message));
     channel.on('close', () => {
       this.isOpen = false;
       this.inbox.length = 0;
-      // Before it has started, the owner hears of this as an error, and should not try again at once.
+      // If it had not started yet, the owner gets an error instead, and must wait before it tries again.
       if (this.prefetch > 0) wake();
     });
   }
@@ -35,15 +41,14 @@ export class Consumer {
     return new Consumer(await link.channel(), wake);
   }
 
-  /** More is probably on its way, since RabbitMQ was asked a moment ago. */
+  /** Whether it was active a moment ago, so that more messages are probably on their way. */
   get isFlowing(): boolean {
     return this.prefetch > 0 && performance.now() < this.#activeAtMs + FLOWING_MS;
   }
 
-  /** Starts the flow of messages, or changes its prefetch. */
+  /** Starts the flow of messages. It must be new or paused. */
   async start(queue: string, prefetch: number): Promise<void> {
-    await this.pause();
-    // For each consumer. A quorum queue refuses a prefetch for the whole channel.
+    // The prefetch is this consumer's own. A quorum queue refuses a prefetch for the whole channel.
     await this.channel.prefetch(prefetch, false);
     this.#tag = (await this.channel.consume(queue, (message) => this.#receive(message))).consumerTag;
     this.prefetch = prefetch;
@@ -54,7 +59,7 @@ export class Consumer {
   async pause(): Promise<void> {
     const tag = this.#tag;
     if (!tag) return;
-    await this.#drain(tag);
+    await this.#drain();
     this.#tag = undefined;
     this.prefetch = 0;
     await this.channel.cancel(tag);
@@ -76,19 +81,16 @@ export class Consumer {
     await this.channel.prefetch(1, false);
   }
 
-  async close(): Promise<void> {
-    await this.channel.close().catch(() => {});
-  }
-
   /**
    * A quorum queue takes back what is on its way when a consumer is cancelled, and counts that as a redelivery. So this
    * waits until the prefetch is used up, or nothing more is coming.
    */
-  async #drain(tag: string): Promise<void> {
+  async #drain(): Promise<void> {
     const givesUpAtMs = performance.now() + LONGEST_DRAIN_MS;
-    const isUsedUp = (): boolean =>
-      this.inbox.filter(({ fields }) => fields.consumerTag === tag).length >= this.prefetch;
-    while (!isUsedUp() && performance.now() < Math.min(this.#activeAtMs + QUIET_MS, givesUpAtMs)) {
+    while (
+      this.inbox.length < this.prefetch &&
+      performance.now() < Math.min(this.#activeAtMs + QUIET_MS, givesUpAtMs)
+    ) {
       await sleep(DRAIN_POLL_MS);
     }
   }
@@ -96,7 +98,7 @@ export class Consumer {
   #receive(message: ConsumeMessage | null): void {
     this.#activeAtMs = performance.now();
     // RabbitMQ has cancelled the consumer: the queue was deleted, its node went down, or an acknowledgement was late.
-    if (!message) void this.close();
+    if (!message) this.channel.close().catch(() => {});
     else if (this.inbox.push(message) === 1) this.wake();
   }
 }

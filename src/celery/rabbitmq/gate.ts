@@ -20,16 +20,17 @@ const ARGUMENTS = {
  * Lets each step of a workflow through to Celery once. A worker that dies while it publishes cannot know whether
  * RabbitMQ has the message, so another publishes it again, and Python would run both.
  *
- * So steps are published to a queue of Sheaf's own, each copy with a random token. Redis notes the first token that is
- * read for each name. That copy is rejected, which makes RabbitMQ itself move it to its real queue, and any other is
- * dropped. A worker that dies in between leaves the copy where it is, with the same token.
+ * So a step is first published to a queue of Sheaf's own, the *gate*, and each copy has a random token. A worker that
+ * reads a copy records its token in Redis, unless the step has one already. It rejects the copy with the recorded token,
+ * which makes RabbitMQ dead-letter it into its real queue, and it drops any other copy. If the worker dies before it
+ * rejects, the copy stays in the gate with the same token, and the next worker lets it through.
  */
 export class Gate {
   readonly #pump: Pump;
   #consumer: Consumer | undefined;
   #opening: Promise<void> | undefined;
 
-  /** @param name That of its exchange and its queue. */
+  /** @param name The name of both its exchange and its queue. */
   constructor(
     private readonly link: Link,
     readonly name: string,
@@ -47,7 +48,7 @@ export class Gate {
     return `${hash('sha1', name, 'base64url')} ${randomBytes(6).toString('base64url')}`;
   }
 
-  /** Resolves once the gate exists and this worker reads it, or with what must change if RabbitMQ refuses that. */
+  /** Declares the gate and starts to read it. If RabbitMQ refuses, it gives what the user must change. */
   async open(): Promise<string | undefined> {
     if (this.#consumer?.isOpen) return undefined;
     this.#opening ??= this.#declare().finally(() => {
@@ -74,7 +75,7 @@ export class Gate {
     await consumer.channel.bindQueue(this.name, this.name, '');
     await consumer.start(this.name, PREFETCH);
     this.#consumer = consumer;
-    // What came during the start woke nobody who could see it.
+    // A message may have come, and woken the pump, before `#consumer` was set.
     this.#pump.wake();
   }
 

@@ -1,14 +1,16 @@
 import type { Channel, ChannelModel, ConfirmChannel } from 'amqplib';
 import { ClosedError, ConnectError, SheafError } from '../../batch/errors.js';
 import onDemand from '../../batch/on-demand.cjs';
-import type { RabbitAddress } from '../options.js';
+import type { RabbitAddress } from '../address.js';
 
-const [ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED] = [403, 404, 406];
+const ACCESS_REFUSED = 403;
+const NOT_FOUND = 404;
+const PRECONDITION_FAILED = 406;
 
 /** One connection to RabbitMQ. It opens on first use, and again on the first use after it was lost. */
 export class Link {
   #connecting: Promise<ChannelModel> | undefined;
-  /** Ends the socket at once. */
+  /** Aborting it destroys the socket. */
   #socket = new AbortController();
   #isClosed = false;
   /** Which of the address's servers is next. */
@@ -43,7 +45,7 @@ export class Link {
     try {
       await channel.checkQueue(queue);
     } catch (error) {
-      // It gives the same code for a queue whose node is down, with other words.
+      // RabbitMQ gives the same code for a queue whose node is down, so only the message tells them apart.
       if (isMissing(error) && /no queue/.test((error as Error).message)) return false;
       throw error;
     }
@@ -51,7 +53,7 @@ export class Link {
     return true;
   }
 
-  /** Says goodbye. */
+  /** Closes the connection cleanly. `close` drops it at once. */
   async stop(): Promise<void> {
     this.#isClosed = true;
     await this.#connecting?.then((connection) => connection.close()).catch(() => {});
@@ -110,7 +112,7 @@ export function reasonOf(error: unknown): string {
   return (error as Error).message.replace(/^.*? with message "[A-Z_]+ - (.*)"$/s, '$1');
 }
 
-/** Makes an error of amqplib's say where it comes from. */
+/** Rethrows an error from amqplib as one that names Celery's broker. */
 export function fromBroker(error: unknown): never {
   if (error instanceof SheafError) throw error;
   const { message } = error as Error;
@@ -118,7 +120,7 @@ export function fromBroker(error: unknown): never {
   throw new ConnectError(`Celery's broker: ${isCut ? 'the connection to RabbitMQ was lost.' : message}`);
 }
 
-/** An error also fails the call that caused it, or closes the channel, and is dealt with there. */
+/** Ignores `error` events. Each also rejects a call or closes the channel, and is handled there. */
 function quiet<Emitter extends Channel | ChannelModel>(emitter: Emitter): Emitter {
   (emitter as NodeJS.EventEmitter).on('error', () => {});
   return emitter;

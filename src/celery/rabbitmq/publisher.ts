@@ -22,7 +22,7 @@ export class Publisher {
 
   constructor(private readonly link: Link) {}
 
-  /** Gives the reason for each message that RabbitMQ could never take. Any of the others may be published twice. */
+  /** Gives the messages that RabbitMQ can never take, each with the reason. Any other may be published twice. */
   async publish(messages: readonly Sending[], route: Route): Promise<Map<Sending, string>> {
     try {
       return await publishOn(await this.#openShared(), messages, route);
@@ -32,7 +32,7 @@ export class Publisher {
     }
   }
 
-  /** RabbitMQ refuses a message by closing the channel, and does not say which it was. */
+  /** RabbitMQ refuses a message by closing the channel, and does not say which it was. So this tries one at a time. */
   async #publishEach(messages: readonly Sending[], route: Route): Promise<Map<Sending, string>> {
     const refusals = new Map<Sending, string>();
     let outlet: Outlet | undefined;
@@ -84,7 +84,7 @@ async function publishOn(outlet: Outlet, messages: readonly Sending[], route: Ro
       if (body.length > MOST_BODY_BYTES) throw new RangeError('it is over 16 MiB');
       outlet.channel.publish(exchange, queue, body, properties);
     } catch (error) {
-      // Any other error is about the message, such as headers that are too large.
+      // This error means that the channel is closed. Any other is about the message, such as headers that are too large.
       if ((error as Error).name === 'IllegalOperationError') throw error;
       refusals.set(message, cannotTake(error));
     }

@@ -1,23 +1,24 @@
 import { randomBytes } from 'node:crypto';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { ConsumeMessage } from 'amqplib';
-import { RedisFullError } from '../../batch/errors.js';
-import { findRoom, retireSeen } from '../scripts.js';
+import { retireSeen } from '../scripts.js';
 import type { Chunk, Receipt, Source, SourceContext } from '../transport.js';
 import { Consumer } from './consumer.js';
 import { Delivery } from './delivery.js';
 import { fromBroker, isMissing, type Link } from './link.js';
+import { Prefetch, ROOM_CHECK_MS } from './prefetch.js';
 
-const [CHUNK_COUNT, CHUNK_BYTES] = [500, 1_000_000];
-// RabbitMQ limits only the count of what it sends ahead, so the prefetch starts low and follows the size of messages.
-const [FIRST_PREFETCH, MOST_PREFETCH, PREFETCH_BYTES] = [16, 2_000, 32_000_000];
-const PERMIT_MS = 10_000;
-// RabbitMQ confirms no acknowledgement. One is taken to be on its disk once the channel has outlived it by this long.
+const CHUNK_COUNT = 500;
+const CHUNK_BYTES = 1_000_000;
+const DEADLINE_MS = 10_000;
+// RabbitMQ does not confirm an acknowledgement. If the channel is still open this much later, the acknowledgement is
+// taken to be on RabbitMQ's disk, and the chunk's fingerprints are no longer needed.
 const SETTLED_MS = 30_000;
-// A worker that stops cannot wait to see that.
+// A worker that stops cannot wait for that, so it has its last fingerprints kept for longer.
 const SETTLED_AFTER_STOP_MS = 3_600_000;
-const [RETIRE_EVERY_MS, RETIRE_COUNT] = [1_000, 10];
-const [MISSING_QUEUE_MS, ROOM_MS] = [1_000, 100];
+const RETIRE_EVERY_MS = 1_000;
+const RETIRE_COUNT = 10;
+const MISSING_QUEUE_MS = 1_000;
 
 /** A chunk that was acknowledged, and whose fingerprints are yet to be retired. */
 interface Acked {
@@ -26,38 +27,36 @@ interface Acked {
   readonly atMs: number;
 }
 
-/** What is true only while one channel is open. */
+/** The state that belongs to one channel, and ends with it. */
 interface Session {
   readonly consumer: Consumer;
   readonly acked: Acked[];
   /** The chunk that was read and not yet acknowledged. Its messages are the first in the inbox. */
-  inHand?: Omit<Chunk, 'permitMs'> | undefined;
-  /** The channel was seen to be open when this permit began, so no other worker had its messages before then. */
-  permitMs: number;
+  inHand?: Omit<Chunk, 'deadlineMs'> | undefined;
+  /** DEADLINE_MS after the channel was last known to be open. Until that moment no other worker had its messages. */
+  deadlineMs: number;
 }
 
 /**
  * One of Celery's queues on RabbitMQ. Sheaf never declares it, since a declaration that differs from Celery's would
- * make every caller fail. Nor does it hold or return a message for lack of room, which would count as a redelivery. It
- * admits what it has, and asks for no more until there is room.
+ * make every caller fail.
  */
 export class RabbitQueue implements Source {
   readonly canHold = false;
   #session: Session | undefined;
-  /** The tasks that have no room, each with its `maxWaiting`. */
-  readonly #full = new Map<string, number | undefined>();
-  /** About the size of the largest message of late, or 0 before the first. */
-  #largestBytes = 0;
+  readonly #prefetch: Prefetch;
   #hasWarned = false;
 
   constructor(
     private readonly link: Link,
     private readonly name: string,
     private readonly context: SourceContext,
-  ) {}
+  ) {
+    this.#prefetch = new Prefetch(context);
+  }
 
   get waitsForRoom(): boolean {
-    return this.#full.size > 0;
+    return this.#prefetch.room === 0;
   }
 
   get expectsMore(): boolean {
@@ -70,10 +69,10 @@ export class RabbitQueue implements Source {
       const session = this.#session?.consumer.isOpen ? this.#session : await this.#open();
       await this.#regulate(session.consumer, isStopping);
       await this.#retireSettled(session);
-      // What else the socket has brought joins the chunk.
+      // This lets messages that are already in the socket join the chunk.
       await nextTurn();
       if (session.consumer.inbox.length > 0) return await this.#takeChunk(session);
-      if (this.waitsForRoom) return ROOM_MS;
+      if (this.waitsForRoom) return ROOM_CHECK_MS;
       return session.acked.length > 0 ? RETIRE_EVERY_MS : Infinity;
     } catch (error) {
       return isMissing(error) ? this.#awaitQueue() : fromBroker(error);
@@ -82,25 +81,25 @@ export class RabbitQueue implements Source {
 
   async renew(): Promise<number | undefined> {
     const session = this.#session as Session;
-    return this.#renewPermit(session).catch(() => undefined);
+    return this.#renewDeadline(session).catch(() => undefined);
   }
 
   async mustMoveOn(): Promise<boolean> {
     return true;
   }
 
-  async ack({ id, messages }: Chunk, { tasks, full }: Receipt): Promise<void> {
+  async ack({ id, messages }: Chunk, { tasks, rooms }: Receipt): Promise<void> {
     const session = this.#session as Session;
     const { consumer } = session;
-    for (const [task, maxWaiting] of full) this.#full.set(task, maxWaiting);
+    if (!consumer.isOpen) return;
+    this.#prefetch.note(consumer.inbox.slice(0, messages.length), rooms);
     try {
-      // An acknowledgement would make RabbitMQ send more.
-      if (this.waitsForRoom) await consumer.pause();
+      // RabbitMQ answers an acknowledgement with more messages, so the flow must stop first if they might not fit.
+      if (consumer.prefetch > this.#prefetch.room) await consumer.pause();
       if (!consumer.isOpen) return;
-      const done = consumer.ack(messages.length);
+      consumer.ack(messages.length);
       session.inHand = undefined;
       session.acked.push({ id, tasks, atMs: performance.now() });
-      this.#largestBytes = Math.max(this.#largestBytes * 0.9, 1, ...done.map(({ content }) => content.length));
     } catch (error) {
       fromBroker(error);
     }
@@ -118,51 +117,42 @@ export class RabbitQueue implements Source {
   }
 
   async #open(): Promise<Session> {
-    // While Sheaf's Redis is away, new messages could only be held until RabbitMQ takes them back.
+    // This fails while Sheaf's Redis is away, when any messages that were read could not be stored.
     await this.context.broker.taskNames();
-    this.#session = { consumer: await Consumer.open(this.link, this.context.wake), acked: [], permitMs: 0 };
+    this.#session = { consumer: await Consumer.open(this.link, this.context.wake), acked: [], deadlineMs: 0 };
     return this.#session;
   }
 
-  /** Starts or stops the flow of messages, and sets its prefetch. */
+  /** Starts or stops the flow of messages, or changes its prefetch. */
   async #regulate(consumer: Consumer, isStopping: boolean): Promise<void> {
-    if (this.waitsForRoom && consumer.inbox.length === 0 && !isStopping) await this.#findRoom();
-    if (this.waitsForRoom || isStopping) return consumer.pause();
-    const fitting = this.#largestBytes === 0 ? FIRST_PREFETCH : Math.ceil(PREFETCH_BYTES / this.#largestBytes);
-    const wanted = Math.min(fitting, MOST_PREFETCH, this.context.leastMaxWaiting());
-    const isFarOff = wanted >= 2 * consumer.prefetch || wanted <= consumer.prefetch / 4;
-    if (isFarOff) await consumer.start(this.name, wanted);
-  }
-
-  async #findRoom(): Promise<void> {
-    for (const [task, maxWaiting] of this.#full) {
-      try {
-        if ((await this.context.broker.store(task).run(findRoom, { maxWaiting })).hasRoom) this.#full.delete(task);
-      } catch (error) {
-        if (!(error instanceof RedisFullError)) throw error;
-      }
-    }
+    if (isStopping) return consumer.pause();
+    await this.#prefetch.checkRooms();
+    if (this.#prefetch.allows(consumer.prefetch)) return;
+    await consumer.pause();
+    // The messages in the inbox use up room too, so the next consumer starts only once they are stored.
+    if (consumer.inbox.length === 0 && !this.waitsForRoom) await consumer.start(this.name, this.#prefetch.wanted);
   }
 
   async #takeChunk(session: Session): Promise<Chunk> {
     session.inHand ??= { id: randomBytes(9).toString('base64url'), messages: firstOf(session.consumer.inbox) };
-    const isFresh = session.permitMs > this.context.permits.next(PERMIT_MS / 2);
-    return { ...session.inHand, permitMs: isFresh ? session.permitMs : await this.#renewPermit(session) };
+    const isFresh = session.deadlineMs > this.context.clock.after(DEADLINE_MS / 2);
+    return { ...session.inHand, deadlineMs: isFresh ? session.deadlineMs : await this.#renewDeadline(session) };
   }
 
-  async #renewPermit(session: Session): Promise<number> {
-    const permitMs = this.context.permits.next(PERMIT_MS);
+  async #renewDeadline(session: Session): Promise<number> {
+    const deadlineMs = this.context.clock.after(DEADLINE_MS);
     await session.consumer.ping();
-    session.permitMs = permitMs;
-    return permitMs;
+    session.deadlineMs = deadlineMs;
+    return deadlineMs;
   }
 
+  /** Retires the chunks that were acknowledged SETTLED_MS ago, if the channel is still open. */
   async #retireSettled(session: Session): Promise<void> {
     const { acked } = session;
     const settledBy = performance.now() - SETTLED_MS;
     if (!(acked[0] && acked[0].atMs < settledBy - RETIRE_EVERY_MS)) return;
     const count = acked.findLastIndex(({ atMs }) => atMs <= settledBy) + 1;
-    await this.#renewPermit(session);
+    await this.#renewDeadline(session);
     await this.#retire(acked.slice(0, count), 0);
     acked.splice(0, count);
   }

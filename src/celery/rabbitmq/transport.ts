@@ -2,7 +2,8 @@ import { deferred } from '../../batch/deferred.js';
 import { SheafError } from '../../batch/errors.js';
 import { Pump } from '../../batch/pump.js';
 import type { ServiceContext } from '../../worker/worker.js';
-import type { CelerySettings, RabbitAddress } from '../options.js';
+import type { RabbitAddress } from '../address.js';
+import type { CelerySettings } from '../options.js';
 import type { Received, Sending, Source, SourceContext, Transport } from '../transport.js';
 import { Consumer } from './consumer.js';
 import { Delivery } from './delivery.js';
@@ -19,7 +20,7 @@ const BROADCAST_PREFETCH = 100;
 export class RabbitTransport implements Transport {
   cannotSend: string | undefined;
   readonly #reading: Link;
-  /** RabbitMQ stops reading a connection that publishes while it is short of memory, so acknowledgements go by the other. */
+  /** When RabbitMQ is short of memory it blocks connections that publish. That must not hold up acknowledgements. */
   readonly #writing: Link;
   readonly #publisher: Publisher;
   #gate: Gate | undefined;
@@ -129,8 +130,9 @@ export class RabbitTransport implements Transport {
   }
 
   /**
-   * Gives the queue that takes the steps for `queue`, if any does. A step for one that does not exist would stay in the
-   * gate, and hold up those behind it. Nobody declares a queue of Sheaf's that only steps go to, but any other will do.
+   * Gives an existing queue for the steps that are routed to `queue`, or nothing. A step for a missing queue would stay
+   * in the gate, and hold up those behind it. One of Sheaf's own queues is missing until a Python caller has sent to it,
+   * and any other of Sheaf's queues can then take its place.
    */
   async #findQueue(queue: string): Promise<string | undefined> {
     const { queues } = this.settings;

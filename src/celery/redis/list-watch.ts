@@ -4,7 +4,7 @@ import { Connection } from '../../broker/connection.js';
 const BLOCK_MS = 5_000;
 const RETRY_MS = 500;
 
-/** Waits for a list to hold something, and takes nothing from it. Redis can wait so for one list on each connection. */
+/** Waits for a list to hold something, and takes nothing from it. Each list needs a connection of its own. */
 export class ListWatch {
   readonly #connection: Connection;
   #isArmed = false;
@@ -26,7 +26,7 @@ export class ListWatch {
       this.#isArmed = false;
       this.onEnd();
     };
-    // A full Redis refuses the wait, which then turns into a poll. The intake reports a server that is away.
+    // A full Redis refuses BLMOVE, so after an error this polls instead. The intake reports a server that is away.
     this.#block().then(end, () => setTimeout(end, RETRY_MS).unref());
   }
 

@@ -24,9 +24,9 @@ export interface QueuePlace {
 const STRAY_CHECK_MS = 4_000;
 
 /**
- * One of Celery's queues on Redis. A chunk is moved aside on that server, where any worker finds it until it is
- * acknowledged, and is then noted as spent until its marks are retired. So marks need no expiry, however long all
- * workers are down. A queue has one chunk under way at a time, which keeps its order across workers.
+ * One of Celery's queues on Redis. A chunk is moved to a list on that server, where any worker can find it until it is
+ * acknowledged. The server then records it as *spent*, until a worker has retired its marks. So marks need no expiry,
+ * however long all workers are down. A queue has one current chunk at a time, which keeps its order across workers.
  */
 export class RedisQueue implements Source {
   readonly canHold = true;
@@ -57,13 +57,13 @@ export class RedisQueue implements Source {
   }
 
   async read(isStopping: boolean): Promise<Chunk | number> {
-    const permitMs = this.context.permits.next(this.context.leaseMs);
-    const { waitMs, spent, chunk } = await this.#nextTurn(isStopping ? undefined : permitMs);
+    const deadlineMs = this.context.clock.after(this.context.leaseMs);
+    const { waitMs, spent, chunk } = await this.#nextTurn(isStopping ? undefined : deadlineMs);
     this.#retiring = spent && this.#retire(spent);
     // It runs beside the hand-over, and `ack` throws its error.
     this.#retiring?.catch(() => {});
     void this.#checkStrays();
-    if (chunk) return { id: chunk.id, messages: chunk.messages.map((bytes) => new Wrapped(bytes)), permitMs };
+    if (chunk) return { id: chunk.id, messages: chunk.messages.map((bytes) => new Wrapped(bytes)), deadlineMs };
     this.#report = { retired: await this.#retiring };
     if (spent) return 0;
     if (waitMs > 0) return waitMs;
@@ -72,20 +72,23 @@ export class RedisQueue implements Source {
   }
 
   async renew({ id }: Chunk): Promise<number | undefined> {
-    const { permits, leaseMs, workerId, isStopping } = this.context;
+    const { clock, leaseMs, workerId, isStopping } = this.context;
     if (isStopping()) return undefined;
-    const permitMs = permits.next(leaseMs);
-    const { isUnderWay } = await this.place.server.run(renew, this.#keys, { worker: workerId, permitMs, chunk: id });
-    return isUnderWay ? permitMs : undefined;
+    const deadlineMs = clock.after(leaseMs);
+    const { isUnderWay } = await this.place.server.run(renew, this.#keys, { worker: workerId, deadlineMs, chunk: id });
+    return isUnderWay ? deadlineMs : undefined;
   }
 
-  /** If both are full they are as a rule one server, which only moving on can free: a request is far smaller than its message. */
+  /**
+   * If Celery's broker is full too, the two are usually one server. Moving messages is then the only way to free memory,
+   * since a request is far smaller than its message.
+   */
   mustMoveOn(): Promise<boolean> {
     return this.place.server.isFull(`${this.#keys.state}-absent`);
   }
 
   async ack({ id }: Chunk, { tasks }: Receipt): Promise<void> {
-    // The broker notes one spent chunk, so a chunk counts as finished only if the marks of the last were retired too.
+    // The broker records only one spent chunk, so this one may replace the last only after that has been retired.
     this.#report = { retired: await this.#retiring, finished: id, tasks };
   }
 
@@ -93,15 +96,15 @@ export class RedisQueue implements Source {
     for (const watch of this.#watches) watch.close();
   }
 
-  /** Sends the report, and gives the chunk that is under way, or else the next. Without a permit, it gives none. */
-  async #nextTurn(permitMs: number | undefined): Promise<Turn> {
+  /** Sends the report, and gives the current chunk, or else the next. Without a deadline, it gives none. */
+  async #nextTurn(deadlineMs: number | undefined): Promise<Turn> {
     const { finished = '', tasks = [], retired = '' } = this.#report;
     const staged = await this.#staging;
     this.#staging = undefined;
     const turn = await this.place.server.run(nextTurn, this.#keys, {
       random: randomText(),
       worker: this.context.workerId,
-      permitMs,
+      deadlineMs,
       finished,
       finishedTasks: JSON.stringify(tasks),
       retired,
@@ -118,13 +121,13 @@ export class RedisQueue implements Source {
     return (await staging.catch(() => undefined))?.chunk;
   }
 
-  async #retire({ id, tasks, lastPermitMs }: NonNullable<Turn['spent']>): Promise<string> {
+  async #retire({ id, tasks, lastDeadlineMs }: NonNullable<Turn['spent']>): Promise<string> {
     const { broker } = this.context;
-    await Promise.all(tasks.map((name) => broker.store(name).run(retire, { chunk: id, lastPermitMs })));
+    await Promise.all(tasks.map((name) => broker.store(name).run(retire, { chunk: id, lastDeadlineMs })));
     return id;
   }
 
-  /** Warns once of messages that would otherwise wait for ever, unseen. */
+  /** Warns, once, if Celery puts messages in a list that Sheaf does not read. */
   async #checkStrays(): Promise<void> {
     if (performance.now() < this.#checksStraysAtMs) return;
     this.#checksStraysAtMs = performance.now() + STRAY_CHECK_MS;

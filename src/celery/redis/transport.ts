@@ -12,7 +12,7 @@ import { Wrapped, wrap } from './wrapper.js';
 const PRIORITIES = [1, 2, 3, 4, 5, 6, 7, 8, 9];
 // kombu's own, and the one in Celery's routing guide.
 const COMMON_SEPARATORS = ['\x06\x16', ':'];
-// A caller reads its reply long before this, and a second copy does no harm.
+// How long a reply is remembered as sent. It can be short, since a second copy of a reply does no harm.
 const REPLY_MS = 60_000;
 
 /** Celery's broker on Redis. A queue is a list for each step of priority. */
@@ -21,7 +21,7 @@ export class RedisTransport implements Transport {
   readonly cannotSend = undefined;
   readonly #server: CeleryServer;
   readonly #subscriber: Subscriber;
-  /** The start of the keys that Sheaf keeps there. */
+  /** The start of the keys that Sheaf keeps on Celery's broker. */
   readonly #base: string;
   readonly #resultMs: number;
 

@@ -31,7 +31,10 @@ export class Wrapped implements Received {
   }
 }
 
-/** Ids and base64 often look like Python's wider JSON, and only a caller's own header can be. */
+/**
+ * Tries `JSON.parse` first. Digits in ids and base64 would often send `parsePython` down its slow path, which only a
+ * caller's own header can need. `exactHeaders` reads those.
+ */
 function parseQuickly(text: string): unknown {
   try {
     return JSON.parse(text);
