@@ -4,9 +4,14 @@ import ast
 import json
 import sys
 
-from celery import Celery
-from redis import ResponseError
-from redis.client import PubSub
+try:
+    from celery import Celery
+    from celery.backends.asynchronous import Drainer
+    from redis import ResponseError
+    from redis.client import PubSub
+except ModuleNotFoundError:
+    sys.exit(1)
+
 from steps import define
 
 
@@ -20,18 +25,24 @@ def read_past_nosub(self, *args, read=PubSub.parse_response, **kwargs):
 
 
 PubSub.parse_response = read_past_nosub
+# get() waits up to a second for a message even when it has the result already.
+Drainer.wait_for = lambda self, p, wait, timeout=None: wait(timeout=0.01)
+
+
+def stub(*args, **kwargs):
+    """The work is done in Sheaf."""
 
 
 def connect(broker, backend, queue, **settings):
     app = Celery(broker=broker, backend=backend)
     app.conf.update(task_default_queue=queue, **settings)
-    return app
+    return app, *(app.task(stub, name=name, shared=False) for name in ("echo", "act"))
 
 
 def outcome(result):
     """What get() gives, as Python prints it, or the exception that it raises."""
     try:
-        return repr(result.get(timeout=30))
+        return repr(result.get(timeout=30, interval=0.01))
     except Exception as error:
         return f"{type(error).__module__}.{type(error).__name__}: {error}"
 
@@ -39,6 +50,7 @@ def outcome(result):
 scope = {"connect": connect, "outcome": outcome, "define": define}
 exec("from celery import chain, chord, group; from datetime import *; from decimal import Decimal; from uuid import UUID", scope)
 
+print("ready", flush=True)
 for line in sys.stdin:
     try:
         code = ast.parse(json.loads(line))

@@ -6,12 +6,184 @@ import { defineEcho } from './support.js';
 export function describeCallers(servers, python) {
   const { serveEcho } = servers;
 
-  async function serve(options, fn) {
-    const app = servers.app();
-    const task = app.task('echo', options, fn);
-    await startWorker(app);
-    return task;
-  }
+  const REVOKED = 'celery.exceptions.TaskRevokedError: the request was revoked';
+
+  describe('calls', () => {
+    const shared = servers.shareWorker('calls', (app) => {
+      let handler = () => {};
+      app.task('act', {}, (...args) => handler(...args));
+      const act = (next) => {
+        handler = next;
+      };
+      return { echo: defineEcho(app), act };
+    });
+
+    test('an exception is raised in the caller, with its name, message and stack', async () => {
+      shared.act(() => {
+        throw new RangeError('too far');
+      });
+      expect(await python('result = act.delay(1); outcome(result)')).toBe('celery.exceptions.RangeError: too far');
+      expect(await python('result.traceback')).toMatch(/^RangeError: too far\n.*callers\.ts/);
+      const letter = await shared.app.taskNamed('act').deadLetters.get(await python('result.id'));
+      expect(letter).toMatchObject({ args: [1] });
+    });
+
+    test("an error cannot become one of Python's own classes", async () => {
+      shared.act((name) => {
+        throw Object.assign(new Error('no'), { name });
+      });
+      expect(await python('outcome(act.delay("SystemExit"))')).toBe('celery.exceptions.SystemExit: no');
+      expect(await python('outcome(act.delay("os.system\\0"))')).toBe('celery.exceptions.os_system_: no');
+    });
+
+    test("a revoke in Sheaf reaches Python's caller", async () => {
+      const task = shared.echo;
+      const id = await python('result = echo.apply_async(countdown=600); result.id');
+      await expect.poll(() => task.stats()).toMatchObject({ delayed: 1 });
+      await task.result(id).revoke();
+      expect(await python('outcome(result)')).toBe(REVOKED);
+    });
+
+    test('a group gives its values in order', async () => {
+      expect(await python('outcome(group(echo.s(n) for n in range(4))())')).toBe('[[0], [1], [2], [3]]');
+    });
+
+    test('values go back exactly', async () => {
+      shared.act(() => [
+        2n ** 70n,
+        new Date('2030-01-02T03:04:05.999Z'),
+        Uint8Array.of(255),
+        NaN,
+        -Infinity,
+        -0,
+        2 ** 64,
+        { gone: undefined },
+        'é\ud800',
+      ]);
+      const readsBytes = await python('import celery; celery.VERSION[:2] >= (5, 3)');
+      const bytes = readsBytes ? "b'\\xff'" : "{'__type__': 'base64', '__value__': '/w=='}";
+      expect(await python('outcome(act.delay())')).toBe(
+        `[1180591620717411303424, '2030-01-02T03:04:05.999000+00:00', ${bytes}, ` +
+          "nan, -inf, -0.0, 1.8446744073709552e+19, {'gone': None}, 'é\\ud800']",
+      );
+    });
+
+    test('no value is None, and one that cannot be sent raises the reason', async () => {
+      shared.act((isMap) => (isMap ? new Map() : undefined));
+      expect(await python('outcome(act.delay(False))')).toBe('None');
+      expect(await python('outcome(act.delay(True))')).toMatch(/EncodeError: .*is a Map instance/);
+    });
+
+    test.each([2, 1])('protocol %i carries args, kwargs, id, retries and a countdown', async (protocol) => {
+      const task = shared.echo;
+      await python.configure(`task_protocol=${protocol}`);
+      const sentAtMs = Date.now();
+      await python('echo.apply_async([1], {"y": 2}, task_id="own id", retries=2, countdown=0.2)');
+      await expect.poll(() => task.seen).toMatchObject([{ id: 'own id', args: [1], kwargs: { y: 2 }, retries: 2 }]);
+      expect(task.seen[0].atMs - sentAtMs).toBeGreaterThanOrEqual(199);
+    });
+
+    test("only the caller's own headers arrive, and a time limit is passed over", async () => {
+      const task = shared.echo;
+      await python(
+        'echo.apply_async(headers={"tenant": "a", "big": 2**40}, time_limit=30, soft_time_limit=20).get(timeout=30)',
+      );
+      expect(task.seen[0].headers).toEqual({ tenant: 'a', big: 2 ** 40 });
+    });
+
+    test.each([
+      ['text', '["é 日本 😀 \\t\\n\\0", "NaN 12345678901234567890"]', ['é 日本 😀 \t\n\0', 'NaN 12345678901234567890']],
+      [
+        'numbers',
+        '[2**63 + 1, -2**53, 2**53 - 1, float("nan"), float("inf"), -float("inf"), 1.0, 1e22, 0.1234567890123456]',
+        [2n ** 63n + 1n, -(2n ** 53n), 2 ** 53 - 1, NaN, Infinity, -Infinity, 1, 1e22, 0.1234567890123456],
+      ],
+      [
+        'times, decimals and UUIDs',
+        '[datetime(2030, 1, 2, 3, 4, 5, 678901), Decimal("1.10"), UUID(int=1)]',
+        ['2030-01-02T03:04:05.678901', '1.10', '00000000-0000-0000-0000-000000000001'],
+      ],
+    ])('values arrive exactly: %s', async (_kind, args, expected) => {
+      const task = shared.echo;
+      await python(`outcome(echo.apply_async(${args}))`);
+      expect(task.seen[0].args).toEqual(expected);
+    });
+
+    test('an eta may have a space in place of the T', async () => {
+      const task = shared.echo;
+      const id = await python('echo.apply_async(eta="2100-01-02 03:04:05+01:00").id');
+      await expect.poll(() => task.result(id).peek()).toMatchObject({ dueAt: new Date('2100-01-02T02:04:05Z') });
+      await task.result(id).revoke();
+    });
+
+    test('a zlib body is unpacked', async () => {
+      expect(await python('echo.apply_async([1, 2], compression="zlib").get(timeout=30)')).toEqual([1, 2]);
+    });
+
+    test("an eta with an offset, one without, and a countdown are waited for, whatever the apps' zones", async () => {
+      await python.configure('timezone="America/New_York"');
+      const dueAtMs = await python(
+        'soon = datetime.now(timezone.utc) + timedelta(seconds=0.3); int(soon.timestamp() * 1000)',
+      );
+      const options = [
+        'eta=soon.astimezone(timezone(timedelta(hours=-5)))',
+        'eta=soon.replace(tzinfo=None)',
+        'countdown=0.3',
+      ];
+      await python(`[outcome(result) for result in [${options.map((option) => `echo.apply_async(${option})`)}]]`);
+      expect(shared.echo.seen.map(({ atMs }) => atMs >= dueAtMs)).toEqual([true, true, true]);
+    });
+
+    test.each([
+      ['seconds', 'minutes * 60'],
+      ['a time with an offset', 'datetime.now(timezone(timedelta(hours=9))) + timedelta(minutes=minutes)'],
+      // As text, because Celery 5.2 cannot compare such a time with its clock.
+      ['a time without one', '(datetime.utcnow() + timedelta(minutes=minutes)).isoformat()'],
+    ])('an expiry in %s revokes a late request only', async (_kind, expires) => {
+      const task = shared.echo;
+      await python(`def send(minutes):
+      sent = app.amqp.as_task_v2(f"${testPrefix()} {minutes}", "echo", [minutes], expires=${expires})
+      with app.producer_or_acquire() as producer: app.amqp.send_task_message(producer, "echo", sent)
+      return outcome(app.AsyncResult(sent.headers["id"]))`);
+      expect(await python('[send(-1), send(10)]')).toEqual([
+        'celery.exceptions.TaskRevokedError: the request expired',
+        '[10]',
+      ]);
+      expect(task.values()).toEqual([10]);
+    });
+
+    test('a call that expires during its countdown is revoked', async () => {
+      expect(await python('outcome(echo.apply_async(countdown=0.15, expires=0.1))')).toMatch(/TaskRevokedError/);
+    });
+
+    test("Python's own retry reuses the id, and is a new request", async () => {
+      const task = shared.echo;
+      const id = await python('result = echo.delay("first"); result.get(timeout=30); result.id');
+      await python(
+        `echo.push_request(id="${id}", args=["second"], kwargs={}, called_directly=False, delivery_info={})`,
+      );
+      await python('echo.retry(countdown=0, throw=False)');
+      await expect
+        .poll(() => task.seen)
+        .toMatchObject([
+          { id, retries: 0 },
+          { id, retries: 1 },
+        ]);
+      await expect.poll(() => servers.result(id)).toMatchObject({ result: ['second'] });
+    });
+
+    test('a delayed call is revoked at the end of a long list, and so is a whole group', async () => {
+      const task = shared.echo;
+      await python(
+        'one = echo.apply_async(countdown=600); many = group(echo.s(n) for n in range(3)).apply_async(countdown=600)',
+      );
+      await expect.poll(() => task.stats()).toMatchObject({ delayed: 4 });
+      await python('app.control.revoke([f"other {n}" for n in range(300)] + [one.id]); many.revoke()');
+      expect(await python('[outcome(one), outcome(many[2])]')).toEqual([REVOKED, REVOKED]);
+      await expect.poll(() => task.stats()).toMatchObject({ delayed: 0, waiting: 0 });
+      expect(task.seen).toEqual([]);
+    });
+  });
 
   describe('results', () => {
     test('three calls make one batch, and each caller gets its own value', async () => {
@@ -48,23 +220,6 @@ export function describeCallers(servers, python) {
       expect(await servers.sheaf.client.keys('celery-task-meta-*')).toEqual([]);
     });
 
-    test('an exception is raised in the caller, with its name, message and stack', async () => {
-      const task = await serve({}, () => {
-        throw new RangeError('too far');
-      });
-      expect(await python('result = echo.delay(1); outcome(result)')).toBe('celery.exceptions.RangeError: too far');
-      expect(await python('result.traceback')).toMatch(/^RangeError: too far\n.*callers\.ts/);
-      expect((await task.deadLetters.list()).items).toMatchObject([{ args: [1] }]);
-    });
-
-    test("an error cannot become one of Python's own classes", async () => {
-      await serve({}, (name) => {
-        throw Object.assign(new Error('no'), { name });
-      });
-      expect(await python('outcome(echo.delay("SystemExit"))')).toBe('celery.exceptions.SystemExit: no');
-      expect(await python('outcome(echo.delay("os.system\\0"))')).toBe('celery.exceptions.os_system_: no');
-    });
-
     test('a retry shows as RETRY, and then ends', async () => {
       const app = servers.app();
       const task = app.batches('echo', { flushEvery: 1 }, async ([request]) => {
@@ -77,45 +232,6 @@ export function describeCallers(servers, python) {
       await expect.poll(() => python('[result.state, str(result.info)]')).toEqual(['RETRY', 'later']);
       await task.resume();
       expect(await python('result.get(timeout=30)')).toBe('done');
-    });
-
-    test("a revoke in Sheaf reaches Python's caller", async () => {
-      const task = await serveEcho();
-      const id = await python('result = echo.apply_async(countdown=600); result.id');
-      await expect.poll(() => task.stats()).toMatchObject({ delayed: 1 });
-      await task.result(id).revoke();
-      expect(await python('outcome(result)')).toBe('celery.exceptions.TaskRevokedError: the request was revoked');
-    });
-
-    test('a group gives its values in order', async () => {
-      await serveEcho();
-      expect(await python('group(echo.s(n) for n in range(4))().get(timeout=30)')).toEqual([[0], [1], [2], [3]]);
-    });
-
-    test('values go back exactly', async () => {
-      await serve({}, () => [
-        2n ** 70n,
-        new Date('2030-01-02T03:04:05.999Z'),
-        Uint8Array.of(255),
-        NaN,
-        -Infinity,
-        -0,
-        2 ** 64,
-        { gone: undefined },
-        'é\ud800',
-      ]);
-      const readsBytes = await python('import celery; celery.VERSION[:2] >= (5, 3)');
-      const bytes = readsBytes ? "b'\\xff'" : "{'__type__': 'base64', '__value__': '/w=='}";
-      expect(await python('outcome(echo.delay())')).toBe(
-        `[1180591620717411303424, '2030-01-02T03:04:05.999000+00:00', ${bytes}, ` +
-          "nan, -inf, -0.0, 1.8446744073709552e+19, {'gone': None}, 'é\\ud800']",
-      );
-    });
-
-    test('no value is None, and one that cannot be sent raises the reason', async () => {
-      await serve({}, (isMap) => (isMap ? new Map() : undefined));
-      expect(await python('outcome(echo.delay(False))')).toBe('None');
-      expect(await python('outcome(echo.delay(True))')).toMatch(/EncodeError: .*is a Map instance/);
     });
 
     test('with resultExtended, a result names its call', async () => {
@@ -153,109 +269,9 @@ export function describeCallers(servers, python) {
     });
   });
 
-  describe('messages', () => {
-    test.each([2, 1])('protocol %i carries args, kwargs, id, retries and a countdown', async (protocol) => {
-      const task = await serveEcho();
-      await python.configure(`task_protocol=${protocol}`);
-      const sentAtMs = Date.now();
-      await python('echo.apply_async([1], {"y": 2}, task_id="own id", retries=2, countdown=0.5)');
-      await expect.poll(() => task.seen).toMatchObject([{ id: 'own id', args: [1], kwargs: { y: 2 }, retries: 2 }]);
-      expect(task.seen[0].atMs - sentAtMs).toBeGreaterThanOrEqual(499);
-    });
-
-    test("only the caller's own headers arrive, and a time limit is passed over", async () => {
-      const task = await serveEcho();
-      await python(
-        'echo.apply_async(headers={"tenant": "a", "big": 2**40}, time_limit=30, soft_time_limit=20).get(timeout=30)',
-      );
-      expect(task.seen[0].headers).toEqual({ tenant: 'a', big: 2 ** 40 });
-    });
-
-    test.each([
-      ['text', '["é 日本 😀 \\t\\n\\0", "NaN 12345678901234567890"]', ['é 日本 😀 \t\n\0', 'NaN 12345678901234567890']],
-      [
-        'numbers',
-        '[2**63 + 1, -2**53, 2**53 - 1, float("nan"), float("inf"), -float("inf"), 1.0, 1e22, 0.1234567890123456]',
-        [2n ** 63n + 1n, -(2n ** 53n), 2 ** 53 - 1, NaN, Infinity, -Infinity, 1, 1e22, 0.1234567890123456],
-      ],
-      [
-        'times, decimals and UUIDs',
-        '[datetime(2030, 1, 2, 3, 4, 5, 678901), Decimal("1.10"), UUID(int=1)]',
-        ['2030-01-02T03:04:05.678901', '1.10', '00000000-0000-0000-0000-000000000001'],
-      ],
-    ])('values arrive exactly: %s', async (_kind, args, expected) => {
-      const task = await serveEcho();
-      await python(`outcome(echo.apply_async(${args}))`);
-      expect(task.seen[0].args).toEqual(expected);
-    });
-
-    test('an eta may have a space in place of the T', async () => {
-      const task = await serveEcho();
-      const id = await python('echo.apply_async(eta="2100-01-02 03:04:05+01:00").id');
-      await expect.poll(() => task.result(id).peek()).toMatchObject({ dueAt: new Date('2100-01-02T02:04:05Z') });
-    });
-
-    test('a zlib body is unpacked', async () => {
-      await serveEcho();
-      expect(await python('echo.apply_async([1, 2], compression="zlib").get(timeout=30)')).toEqual([1, 2]);
-    });
-
-    test.each([
-      ['an eta with an offset', 'eta=soon.astimezone(timezone(timedelta(hours=-5)))'],
-      ['an eta without one, which is in UTC', 'eta=soon.replace(tzinfo=None)'],
-      ["a countdown in the app's zone", 'countdown=0.5'],
-    ])('%s is waited for', async (_kind, option) => {
-      const app = servers.app({}, { timezone: 'Asia/Tokyo' });
-      const task = defineEcho(app);
-      await startWorker(app);
-      await python.configure('timezone="America/New_York"');
-      const dueAtMs = await python(
-        'soon = datetime.now(timezone.utc) + timedelta(seconds=0.5); int(soon.timestamp() * 1000)',
-      );
-      await python(`echo.apply_async(${option}).get(timeout=30)`);
-      expect(task.seen[0].atMs).toBeGreaterThanOrEqual(dueAtMs);
-    });
-
-    test.each([
-      ['seconds', 'minutes * 60'],
-      ['a time with an offset', 'datetime.now(timezone(timedelta(hours=9))) + timedelta(minutes=minutes)'],
-      // As text, because Celery 5.2 cannot compare such a time with its clock.
-      ['a time without one', '(datetime.utcnow() + timedelta(minutes=minutes)).isoformat()'],
-    ])('an expiry in %s revokes a late request only', async (_kind, expires) => {
-      const task = await serveEcho();
-      await python(`def send(minutes):
-      sent = app.amqp.as_task_v2(f"${testPrefix()} {minutes}", "echo", [minutes], expires=${expires})
-      with app.producer_or_acquire() as producer: app.amqp.send_task_message(producer, "echo", sent)
-      return outcome(app.AsyncResult(sent.headers["id"]))`);
-      expect(await python('[send(-1), send(10)]')).toEqual([
-        'celery.exceptions.TaskRevokedError: the request expired',
-        '[10]',
-      ]);
-      expect(task.values()).toEqual([10]);
-    });
-
-    test('a call that expires during its countdown is revoked', async () => {
-      await serveEcho();
-      expect(await python('outcome(echo.apply_async(countdown=0.3, expires=0.1))')).toMatch(/TaskRevokedError/);
-    });
-
-    test("Python's own retry reuses the id, and is a new request", async () => {
-      const task = await serveEcho();
-      const id = await python('result = echo.delay("first"); result.get(timeout=30); result.id');
-      await python(
-        `echo.push_request(id="${id}", args=["second"], kwargs={}, called_directly=False, delivery_info={})`,
-      );
-      await python('echo.retry(countdown=0, throw=False)');
-      await expect
-        .poll(() => task.seen)
-        .toMatchObject([
-          { id, retries: 0 },
-          { id, retries: 1 },
-        ]);
-      await expect.poll(() => servers.result(id)).toMatchObject({ result: ['second'] });
-    });
-
+  describe('routes', () => {
     test('one task_routes line sends a task to Sheaf, and other queues are left alone', async () => {
+      await Promise.all(['first', 'second'].map(servers.declare));
       const task = await serveEcho({}, servers.app({ queues: ['first', 'second'] }));
       await python.configure('task_routes={"echo": {"queue": "second"}}');
       await python(
@@ -267,20 +283,6 @@ export function describeCallers(servers, python) {
   });
 
   describe('revokes', () => {
-    const REVOKED = 'celery.exceptions.TaskRevokedError: the request was revoked';
-
-    test('a delayed call is revoked, and so is a whole group', async () => {
-      const task = await serveEcho();
-      await python(
-        'one = echo.apply_async(countdown=600); many = group(echo.s(n) for n in range(300)).apply_async(countdown=600)',
-      );
-      await expect.poll(() => task.stats()).toMatchObject({ delayed: 301 });
-      await python('one.revoke(); many.revoke()');
-      expect(await python('[outcome(one), outcome(many[299])]')).toEqual([REVOKED, REVOKED]);
-      await expect.poll(() => task.stats()).toMatchObject({ delayed: 0, waiting: 0 });
-      expect(task.seen).toEqual([]);
-    });
-
     test('a revoke that comes before its message is remembered, also by a later worker', async () => {
       const first = await serveEcho();
       const id = `${testPrefix()}-early`;

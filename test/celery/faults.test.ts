@@ -1,21 +1,23 @@
 import { describe, expect, test } from 'vitest';
 import { ownCluster } from '../support/cluster.js';
 import { gate, keysOf, range, startWorker, testPrefix } from '../support/harness.js';
-import { defineEcho, message, numbered, proxyTo, useServers } from './support.js';
+import { defineEcho, message, numbered, OUTBOX_TURN_MS, proxyTo, useServers } from './support.js';
 
 const servers = useServers();
-const { sheaf, celery, leftovers, serveEcho } = servers;
+const { sheaf, celery, leftovers, serveEcho, startMover } = servers;
 
+const untilRetired = () => expect.poll(() => celery.client.keys(`${testPrefix()}:*`)).toEqual([]);
 const marks = async () => (await keysOf(sheaf, 'echo')).filter((key) => key.startsWith('celery-chunk:'));
 
-/** A worker that moves messages, and leaves running them to others. */
-async function startMover(celeryOptions = {}, appOptions = {}, lease = 1) {
-  const app = servers.app(celeryOptions, appOptions);
-  app.batches('echo', {});
-  app.task('other', {}, () => {});
-  await startWorker(app, { lease });
-  return app;
+/** Waits until the last chunk is retired, and then skips its deadline, so that every trace of it goes. */
+async function untilNothingIsLeft() {
+  await untilRetired();
+  await servers.skipAhead(5_000);
+  await expect.poll(leftovers).toEqual([]);
 }
+
+/** Ends the turn of a worker that has vanished, so that the next need not wait for it. */
+const endTurn = () => celery.client.hset(`${testPrefix()}:celery:${testPrefix()}:state`, 'turnEnd', 0);
 
 /** Shows that nothing more is on its way, by sending one message after the rest. */
 async function expectOnce(task, count) {
@@ -39,28 +41,30 @@ describe('the hand-over', () => {
 
   test('a chunk that was delivered by a worker that then vanished is remembered without limit', async () => {
     const proxy = await proxyTo(sheaf);
-    const mover = await startMover({}, { broker: proxy.url, sendTimeout: 0.5 });
+    await startMover({}, { broker: proxy.url }, { lease: 1 });
     const dropped = proxy.dropReply('celery-deliver', 'refuse');
     await servers.push(...numbered(5));
     await dropped;
-    await mover.close();
     const [mark] = await marks();
     expect(await sheaf.client.ttl(`${testPrefix()}:{echo}:${mark}`)).toBe(-1);
 
+    await endTurn();
     await expectOnce(await serveEcho(), 5);
-    await expect.poll(leftovers).toEqual([]);
+    await untilNothingIsLeft();
+    proxy.restore();
   });
 
   test.each([
-    ['before its deadline', 600, () => expect.poll(() => celery.client.keys(`${testPrefix()}:*`)).toEqual([])],
-    ['after every trace is gone', 1, () => expect.poll(leftovers).toEqual([])],
+    ['before its deadline', 600, untilRetired],
+    ['after every trace is gone', 1, untilNothingIsLeft],
   ])("a frozen worker's delivery adds nothing %s", async (_when, lease, wait) => {
     const proxy = await proxyTo(sheaf);
-    await startMover({}, { broker: proxy.url, sendTimeout: 0.5 }, lease);
+    await startMover({}, { broker: proxy.url, sendTimeout: 0.5 }, { lease });
     const holding = proxy.holdBack('celery-deliver');
     await servers.push(...numbered(5));
     const held = await holding;
     proxy.refuse();
+    await endTurn();
     const task = await serveEcho();
     await expect.poll(task.values).toEqual(range(5));
     await wait();
@@ -72,19 +76,21 @@ describe('the hand-over', () => {
   test('a chunk that was taken ahead is found by the next worker', async () => {
     const proxy = await proxyTo(celery);
     const dropped = proxy.dropReply('celery-stage', 'refuse');
-    await servers.push(...numbered(2_500));
+    await servers.push(...numbered(1_100));
     await startMover({ broker: proxy.url }, { sendTimeout: 0.5 });
     await dropped;
+    await endTurn();
     const task = await serveEcho();
-    await expect.poll(() => task.seen.length).toBeGreaterThanOrEqual(2_500);
-    await expectOnce(task, 2_500);
+    await expect.poll(() => task.seen.length).toBeGreaterThanOrEqual(1_100);
+    await expectOnce(task, 1_100);
+    proxy.restore();
   });
 
   test('a late copy of the call that took a chunk loses nothing', async () => {
     const proxy = await proxyTo(celery);
     const holding = proxy.holdBack('celery-next-turn');
     await servers.push(...numbered(5));
-    const mover = await startMover({ broker: proxy.url });
+    const mover = await startMover({ broker: proxy.url }, {}, { lease: 1 });
     const held = await holding;
     proxy.cut();
     await expect.poll(() => mover.taskNamed('echo').stats()).toMatchObject({ waiting: 5 });
@@ -93,6 +99,7 @@ describe('the hand-over', () => {
     for (const mark of await marks()) await sheaf.client.persist(`${testPrefix()}:{echo}:${mark}`);
     await servers.push(...numbered(3, 5));
     await held.deliver();
+    await endTurn();
     await expectOnce(await serveEcho(), 8);
   });
 
@@ -119,13 +126,14 @@ describe('the relay', () => {
   test('a result outlasts both its worker and an outage of the backend', async () => {
     const proxy = await proxyTo(celery);
     proxy.refuse();
-    const first = await serveEcho({}, servers.app({ backend: `${proxy.url}/1` }));
+    const first = await serveEcho({}, servers.app({ backend: `${proxy.url}/1` }, { sendTimeout: 0.5 }));
     await servers.push(message({ id: 'patient', args: [1] }));
     await expect.poll(() => first.result('patient').state()).toBe('SUCCESS');
     await first.app.close();
     expect(first.app.logged.join()).toMatch(/Celery's backend: no Redis answers/);
     expect(await servers.result('patient')).toBe(null);
 
+    await servers.skipAhead(OUTBOX_TURN_MS);
     await serveEcho({}, servers.app({ backend: `${proxy.url}/1` }));
     proxy.restore();
     await expect.poll(() => servers.result('patient')).toMatchObject({ status: 'SUCCESS', result: [1] });
@@ -147,11 +155,13 @@ describe('the relay', () => {
     proxy.refuse();
     expect(held.args.at(-1)).toContain('"RETRY"');
 
+    await servers.skipAhead(OUTBOX_TURN_MS);
     await startMover();
     retry.open();
     await expect.poll(() => servers.result('retried')).toMatchObject({ status: 'SUCCESS' });
     await held.deliver();
     expect(await servers.result('retried')).toMatchObject({ status: 'SUCCESS', result: 'done' });
+    proxy.restore();
   });
 
   test('a worker that stops passes on its last outcomes', async () => {

@@ -6,6 +6,9 @@ import { join } from 'node:path';
 import { expect, onTestFinished } from 'vitest';
 import { range, testPrefix } from '../support/harness.js';
 
+/** How many messages a test with a fleet sends. SHEAF_CELERY_MESSAGES=20000 runs those tests at full size. */
+export const messageCount = (usual) => Number(process.env.SHEAF_CELERY_MESSAGES ?? usual);
+
 /** Worker processes for a test to kill, and the account of what they ran. */
 export function makeFleet(servers, celery = servers.options()) {
   const folder = mkdtempSync(join(tmpdir(), 'sheaf-celery-'));
@@ -29,7 +32,8 @@ export function makeFleet(servers, celery = servers.options()) {
     const ran = readFileSync(log, 'utf8').split('\n').filter(Boolean).map(Number);
     const ranOnce = new Set(ran);
     expect(ran.length).toBe(ranOnce.size);
-    const results = await Promise.all(range(total).map((value) => servers.result(`${testPrefix()}-${value}`)));
+    const keys = range(total).map((value) => `celery-task-meta-${testPrefix()}-${value}`);
+    const results = (await servers.inBackend((multi) => multi.mget(keys))).map((text) => JSON.parse(text));
     const isLost = (meta) => meta?.result?.exc_type === 'WorkerLostError';
     const hasRun = (meta, value) => meta?.status === 'SUCCESS' && meta.result === value && ranOnce.has(value);
     expect(range(total).filter((value) => !hasRun(results[value], value) && !isLost(results[value]))).toEqual([]);

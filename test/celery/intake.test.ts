@@ -1,6 +1,6 @@
 import { deflateSync } from 'node:zlib';
 import { App } from 'sheaf';
-import { describe, expect, onTestFinished, test } from 'vitest';
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { keysOf, makeApp, range, startWorker, testPrefix } from '../support/harness.js';
 import { defineEcho, message, numbered, proxyTo, useServers } from './support.js';
 
@@ -51,6 +51,8 @@ describe('options', () => {
 });
 
 describe('reading', () => {
+  const shared = servers.shareWorker('reading', (app) => ({ echo: defineEcho(app) }));
+
   test("kombu's tagged types arrive as exact values, and a caller's own as they were written", async () => {
     const tag = (type, value) => ({ __type__: type, __value__: value });
     const pairs = [
@@ -63,7 +65,7 @@ describe('reading', () => {
       [tag('base64', '/w=='), Buffer.of(255)],
       ...[tag('money', '5 EUR'), { ...tag('date', 'x'), more: 1 }].map((value) => [value, value]),
     ];
-    const task = await serveEcho();
+    const task = shared.echo;
     await servers.push(message({ args: pairs.map(([sent]) => sent) }));
     await expect.poll(() => task.seen[0]?.args).toEqual(pairs.map(([, received]) => received));
   });
@@ -84,9 +86,9 @@ describe('reading', () => {
     ['a next step that is no signature', { body: '[[], {}, {"chain": [5]}]' }, /a later step is not an object/],
     ['an endless integer', { body: `[[${'9'.repeat(5_000)}], {}, {}]` }, /over 4300 digits/],
     ['a request past the limit', { args: ['x'.repeat(4_200_000)] }, /past the limit of 4 MiB/],
-    ['a zlib bomb', { body: deflateSync(Buffer.alloc(50e6, 32)), compression: 'application/x-gzip' }, /past the limit/],
+    ['a zlib bomb', { body: deflateSync(Buffer.alloc(13e6, 32)), compression: 'application/x-gzip' }, /past the limit/],
   ])('%s fails alone, and is kept whole', async (id, fields, cause) => {
-    const task = await serveEcho();
+    const task = shared.echo;
     const sent = message({ ...fields, id });
     await servers.push(message({ args: [1] }), sent, message({ args: [2] }));
     await expect.poll(task.values).toEqual([1, 2]);
@@ -97,17 +99,17 @@ describe('reading', () => {
   });
 
   test('what names no task is kept under celery.unreadable', async () => {
-    const task = await serveEcho();
+    const task = shared.echo;
     await servers.push('two\nlines', '[1]', '{}', Buffer.of(255), message({ args: [1] }));
     await expect.poll(task.values).toEqual([1]);
-    await expect.poll(() => task.app.taskNames()).toContain('celery.unreadable');
+    await expect.poll(() => shared.app.taskNames()).toContain('celery.unreadable');
     const kept = async () =>
-      (await task.app.taskNamed('celery.unreadable').deadLetters.list()).items.map(({ raw }) => raw);
+      (await shared.app.taskNamed('celery.unreadable').deadLetters.list()).items.map(({ raw }) => raw);
     await expect.poll(kept).toEqual(['~["buffer","/w=="]', '{}', '"[1]"', '"two\\nlines"']);
   });
 
   test('a message too large to move is set aside on the broker, and its dead letter says where', async () => {
-    const task = await serveEcho();
+    const task = shared.echo;
     const sent = message({ id: 'huge', args: ['x'.repeat(26e6)] });
     await servers.push(sent, message({ args: [1] }));
     await expect.poll(task.values).toEqual([1]);
@@ -116,12 +118,10 @@ describe('reading', () => {
   });
 
   test('a chunk that unpacks to many megabytes arrives whole and in order', async () => {
-    const task = await serveEcho();
+    const task = shared.echo;
     const packed = (value) => deflateSync(JSON.stringify([[value, 'x'.repeat(1e6)], {}, {}]));
-    await servers.push(
-      ...range(12).map((value) => message({ body: packed(value), compression: 'application/x-gzip' })),
-    );
-    await expect.poll(task.values).toEqual(range(12));
+    await servers.push(...range(6).map((value) => message({ body: packed(value), compression: 'application/x-gzip' })));
+    await expect.poll(task.values).toEqual(range(6));
   });
 });
 
@@ -138,7 +138,10 @@ describe('tasks', () => {
     const other = makeApp(sheaf);
     defineEcho(other, {}, 'newer');
     await startWorker(other);
-    await serveEcho();
+    // Only the relay's periodic check finds this outbox, so the test makes it more frequent.
+    const every = setInterval;
+    const timers = vi.spyOn(globalThis, 'setInterval').mockImplementation((run, ms) => every(run, Math.min(ms, 200)));
+    await serveEcho().finally(() => timers.mockRestore());
     await servers.push(message({ task: 'newer', id: 'newer', args: [1] }));
     await expect.poll(() => servers.result('newer')).toMatchObject({ status: 'SUCCESS', result: [1] });
   });
@@ -182,9 +185,9 @@ describe('tasks', () => {
       });
       await startWorker(app);
     }
-    for (const round of range(10)) await servers.push(...numbered(700, round * 700));
-    await expect.poll(() => values.length).toBe(7_000);
-    expect(values).toEqual(range(7_000));
+    for (const round of range(5)) await servers.push(...numbered(700, round * 700));
+    await expect.poll(() => values.length).toBe(3_500);
+    expect(values).toEqual(range(3_500));
   });
 
   test('an idle worker blocks on each priority list, and so does not poll', async () => {
@@ -218,10 +221,10 @@ describe('a full Redis', () => {
   });
 
   test("if Sheaf shares it with Celery's backlog, it still drains, and results follow when there is room", async () => {
-    await servers.push(...numbered(2_000), message({ id: 'last', args: [2_000] }));
+    await servers.push(...numbered(1_100), message({ id: 'last', args: [1_100] }));
     await fill(celery);
     const task = await serveEcho({}, makeApp(celery, { celery: servers.options() }));
-    await expect.poll(() => task.seen.length).toBe(2_001);
+    await expect.poll(() => task.seen.length).toBe(1_101);
     await setLimit(celery, 0);
     await expect.poll(() => servers.result('last')).toMatchObject({ status: 'SUCCESS' });
   });

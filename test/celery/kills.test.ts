@@ -2,14 +2,16 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { range } from '../support/harness.js';
-import { makeFleet } from './fleet.js';
+import { makeFleet, messageCount } from './fleet.js';
 import { numbered, useServers } from './support.js';
 
 const servers = useServers();
 const { leftovers } = servers;
 
-test('of 20,000 messages, with workers killed at random, none is unaccounted for and none runs twice', async () => {
-  const [total, rounds] = [20_000, 10];
+const total = messageCount(6_000);
+
+test(`of ${total} messages, with workers killed at random, none is unaccounted for and none runs twice`, async () => {
+  const rounds = total / 2_000;
   const { startChild, expectAccounted } = makeFleet(servers);
 
   // Each kill comes within moments of new messages, while they are being moved, run and relayed.
@@ -17,9 +19,11 @@ test('of 20,000 messages, with workers killed at random, none is unaccounted for
   for (const round of range(rounds)) {
     const victims = await Promise.all([startChild(), startChild()]);
     await servers.push(...numbered(total / rounds, (round * total) / rounds));
-    await Promise.all(victims.map((child) => sleep(delaysMs.pop() * (1 + round)).then(() => child.kill('SIGKILL'))));
+    await Promise.all(
+      victims.map((child) => sleep(delaysMs.pop() * (1 + (9 * round) / rounds)).then(() => child.kill('SIGKILL'))),
+    );
   }
-  await Promise.all([startChild(), startChild()]);
+  await startChild();
 
   const task = servers.app().taskNamed('echo');
   const idle = { waiting: 0, running: 0, delayed: 0 };

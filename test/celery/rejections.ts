@@ -59,7 +59,7 @@ export function describeRejections(servers, python) {
       await startWorker(app);
       await later.deadLetters.retry('all');
       // The first Celery app remembers the failure that it saw.
-      await python.configure();
+      await python.configure('task_protocol=2');
       await expect.poll(() => python('app.backend.get_task_meta(result.id)["result"]')).toEqual([1]);
     });
   });

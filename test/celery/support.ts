@@ -1,20 +1,20 @@
-import { type ChildProcess, spawn, spawnSync } from 'node:child_process';
+import { spawn } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
 import { once } from 'node:events';
 import { connect as connectTcp, createServer } from 'node:net';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { connect } from 'amqplib';
-import { afterAll, beforeAll, beforeEach, onTestFinished } from 'vitest';
+import { App } from 'sheaf';
+import { afterAll, afterEach, beforeAll, beforeEach, expect, onTestFinished } from 'vitest';
 import { rabbitIsMissing, startRabbit } from '../../scripts/rabbitmq-server.js';
-import { keysOf, makeApp, range, startWorker, testPrefix, useRedis } from '../support/harness.js';
-import { startProxy } from '../support/proxy.js';
+import { auditAll } from '../support/audit.js';
+import { setClock } from '../support/clock.js';
+import { baseOf, keysOf, makeApp, range, startWorker, testPrefix, useRedis } from '../support/harness.js';
+import { ownProxy } from '../support/servers.js';
 
-// Debian's packages are for its own Python, which may not be the first on PATH.
-const findPython = () =>
-  (process.env.SHEAF_PYTHON ? [process.env.SHEAF_PYTHON] : ['/usr/bin/python3', 'python3']).find(
-    (program) => spawnSync(program, ['-c', 'import celery, redis']).status === 0,
-  );
+/** How long other workers leave a page of the outbox to the worker that has it. */
+export const OUTBOX_TURN_MS = 2_000;
 
 const told = new Set();
 
@@ -27,15 +27,17 @@ function skipFor(reason, skip) {
   skip(reason);
 }
 
-/** Starts one RabbitMQ node for the tests of a file. Each test has a new `channel`, and a queue as Celery declares it. */
+/** Starts one RabbitMQ node for the tests of a file. Each test has a queue as Celery declares it. */
 export function useRabbit(configure = undefined) {
-  let connection: Awaited<ReturnType<typeof connect>>;
   const rabbit = {
     node: undefined,
     channel: undefined,
     async connect() {
-      connection = (await connect(rabbit.node.url)).on('error', () => {});
+      const connection = (await connect(rabbit.node.url, { noDelay: true })).on('error', () => {});
       rabbit.channel = (await connection.createConfirmChannel()).on('error', () => {});
+      rabbit.channel.on('close', () => {
+        rabbit.channel = undefined;
+      });
     },
     /** Publishes what `message()` gives, and waits until RabbitMQ has it. */
     async publish(queue, messages) {
@@ -47,13 +49,14 @@ export function useRabbit(configure = undefined) {
     },
   };
   beforeAll(async () => {
-    if (!rabbitIsMissing) rabbit.node = await startRabbit(configure);
+    if (rabbitIsMissing) return;
+    rabbit.node = await startRabbit(configure);
+    await rabbit.connect();
   }, 120_000);
   beforeEach(async ({ skip }) => {
     if (rabbitIsMissing) skipFor(rabbitIsMissing, skip);
-    await rabbit.connect();
+    if (!rabbit.channel) await rabbit.connect();
     await rabbit.channel.assertQueue(testPrefix());
-    return () => connection.close();
   });
   afterAll(() => rabbit.node?.stop());
   return rabbit;
@@ -61,15 +64,17 @@ export function useRabbit(configure = undefined) {
 
 /**
  * Starts a Redis for Sheaf and another for Celery, whose backend is in database 1. That is Celery's broker too, unless
- * `rabbit` is given. Each test has its own queue.
+ * `rabbit` is given. Each test has its own queue, unless it shares a worker.
  */
 export function useServers(rabbit = undefined) {
   const sheaf = useRedis();
   const celery = useRedis();
+  let sharedQueue: string | undefined;
+  const queue = () => sharedQueue ?? testPrefix();
   const options = () => ({
     broker: rabbit?.node.url ?? celery.url,
     backend: `${celery.url}/1`,
-    queues: [testPrefix()],
+    queues: [queue()],
   });
   const inBackend = async (command) => (await command(celery.client.multi().select(1)).select(0).exec())[1][1];
   const makeCeleryApp = (changes = {}, appOptions = {}) =>
@@ -81,21 +86,61 @@ export function useServers(rabbit = undefined) {
     options,
     inBackend,
     app: makeCeleryApp,
+    /** Starts one worker on the queue `name` for all tests of a `describe`. `define` gives the app its tasks. */
+    shareWorker(name, define, changes = {}) {
+      const shared = { app: undefined, logged: [] };
+      beforeAll(async () => {
+        if (rabbit && rabbitIsMissing) return;
+        sharedQueue = name;
+        await rabbit?.channel.assertQueue(name);
+        const log = (line) => shared.logged.push(line);
+        const logger = { warn: log, error: log };
+        // No time that Celery sends may depend on this zone.
+        shared.app = new App({
+          broker: sheaf.url,
+          prefix: name,
+          timezone: 'Asia/Tokyo',
+          logger,
+          celery: { ...options(), ...changes },
+        });
+        Object.assign(shared, define(shared.app));
+        await startWorker(shared.app);
+      });
+      afterEach(async () => {
+        shared.logged.length = 0;
+        if (shared.echo) shared.echo.seen.length = 0;
+        expect(await auditAll(sheaf.client, name)).toEqual([]);
+      });
+      afterAll(() => {
+        sharedQueue = undefined;
+        return shared.app?.close();
+      });
+      return shared;
+    },
+    /** Starts a worker that moves messages, and leaves running them to others. */
+    async startMover(celeryOptions = {}, appOptions = {}, workerOptions = {}) {
+      const app = makeCeleryApp(celeryOptions, appOptions);
+      app.batches('echo', {});
+      app.task('other', {}, () => {});
+      return Object.assign(app, { running: await startWorker(app, workerOptions) });
+    },
     // The lease is short so that the marks of chunks expire soon.
     serveEcho: async (taskOptions = {}, app = makeCeleryApp()) => {
       const task = defineEcho(app, taskOptions);
       await startWorker(app, { lease: 3 });
       return Object.assign(task, { app });
     },
-    push: (...messages) => rabbit?.publish(testPrefix(), messages) ?? celery.client.lpush(testPrefix(), messages),
+    push: (...messages) => rabbit?.publish(queue(), messages) ?? celery.client.lpush(queue(), messages),
     /** The keys that the hand-over and the relay have in either Redis. */
     leftovers: async () => [
       ...(await celery.client.keys(`${testPrefix()}:*`)),
       ...(await keysOf(sheaf, 'echo')).filter((key) => /celery|outbox/.test(key)),
     ],
-    queued: async (queue = testPrefix()) =>
-      rabbit ? (await rabbit.channel.checkQueue(queue)).messageCount : celery.client.llen(queue),
-    declare: (queue) => rabbit?.channel.assertQueue(queue),
+    queued: async (name = queue()) =>
+      rabbit ? (await rabbit.channel.checkQueue(name)).messageCount : celery.client.llen(name),
+    declare: (name) => rabbit?.channel.assertQueue(name),
+    /** Moves a task's clock forward, so that a test need not wait for a turn or a deadline to end. */
+    skipAhead: (ms, task = 'echo') => setClock(sheaf.client, baseOf(task), ms),
     result: async (id) => JSON.parse(await inBackend((multi) => multi.get(`celery-task-meta-${id}`))),
     resultTtl: (id) => inBackend((multi) => multi.ttl(`celery-task-meta-${id}`)),
   };
@@ -103,38 +148,45 @@ export function useServers(rabbit = undefined) {
 
 /**
  * Starts the real Celery, and gives a function that runs Python code and resolves to its last value. In each test,
- * `app` is a Celery app that sends to the test's queue, and `echo` is one of its tasks.
+ * `app` is a Celery app that sends to the test's queue, and `echo` and `act` are its tasks.
  */
 export function usePython(servers) {
-  const program = findPython();
-  let child: ChildProcess;
-  let lines: AsyncIterator<string>;
+  // It starts while the servers do.
+  const starting = startCaller();
+  let configured = '';
   const python = async (code) => {
+    const { child, lines } = await starting;
     child.stdin.write(`${JSON.stringify(code)}\n`);
     const { value, error } = JSON.parse((await lines.next()).value);
     if (error) throw new Error(error);
     return value;
   };
-  python.program = program;
-  python.configure = (settings = '', changes = {}) => {
+  python.configure = async (settings = '', changes = {}) => {
     const { broker, backend, queues } = { ...servers.options(), ...changes };
-    return python(
-      `app = connect("${broker}", "${backend}", "${queues[0]}", ${settings})\n` +
-        '@app.task(name="echo", shared=False)\ndef echo(*args, **kwargs): pass',
-    );
+    const code = `app, echo, act = connect("${broker}", "${backend}", "${queues[0]}", ${settings})`;
+    if (code !== configured) await python(code);
+    configured = code;
   };
-  beforeAll(() => {
-    if (!program) return;
-    child = spawn(program, ['-B', join(import.meta.dirname, 'caller.py')], { stdio: ['pipe', 'pipe', 'inherit'] });
-    lines = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
-  });
   beforeEach(async ({ skip }) => {
     const reason = 'this test needs Python with the packages celery and redis (Debian: python3-celery, python3-redis)';
-    if (!program) skipFor(reason, skip);
+    python.program = (await starting)?.program ?? skipFor(reason, skip);
     await python.configure();
   });
-  afterAll(() => child?.kill('SIGKILL'));
+  afterAll(async () => (await starting)?.child.kill('SIGKILL'));
   return python;
+}
+
+/** Gives nothing if no Python has the packages. */
+async function startCaller() {
+  // Debian's packages are for its own Python, which may not be the first on PATH.
+  for (const program of process.env.SHEAF_PYTHON ? [process.env.SHEAF_PYTHON] : ['/usr/bin/python3', 'python3']) {
+    const child = spawn(program, ['-B', join(import.meta.dirname, 'caller.py')], {
+      stdio: ['pipe', 'pipe', 'inherit'],
+    });
+    const lines = createInterface({ input: child.on('error', () => {}).stdout })[Symbol.asyncIterator]();
+    if ((await lines.next()).value === 'ready') return { program, child, lines };
+  }
+  return undefined;
 }
 
 /** A message of protocol 2, for what the real Celery cannot be made to write, or not in such numbers. */
@@ -166,11 +218,7 @@ export function defineEcho(app, options = {}, name = 'echo') {
 }
 
 /** A proxy to a Redis that lasts for one test. */
-export async function proxyTo(redis) {
-  const proxy = await startProxy(redis.server.port);
-  onTestFinished(() => proxy.stop());
-  return proxy;
-}
+export const proxyTo = (redis) => ownProxy(redis.server);
 
 /** A proxy to RabbitMQ that lasts for one test. */
 export async function proxyToRabbit({ node }) {

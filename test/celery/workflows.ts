@@ -1,8 +1,8 @@
 import { type ChildProcess, spawn } from 'node:child_process';
 import { join } from 'node:path';
 import { afterAll, beforeEach, describe, expect, test } from 'vitest';
-import { gate, keysOf, startWorker, testPrefix } from '../support/harness.js';
-import { proxyTo } from './support.js';
+import { gate, keysOf, range, startWorker, testPrefix } from '../support/harness.js';
+import { OUTBOX_TURN_MS, proxyTo } from './support.js';
 
 const fail = () => {
   throw Object.assign(new Error('no'), { name: 'ValueError' });
@@ -27,7 +27,7 @@ export function defineSteps(app, changes = {}) {
     // One is a batch task, and the others are plain.
     if (name !== 'add') app.task(`js.${name}`, {}, run);
     else {
-      app.batches('js.add', { flushEvery: 100, flushInterval: 0.1 }, (requests) => {
+      app.batches('js.add', { flushEvery: 100, flushInterval: 0 }, (requests) => {
         sizes.push(requests.length);
         for (const request of requests) request.resolve(run(...request.args));
       });
@@ -68,127 +68,150 @@ export function describeWorkflows(servers, python) {
     });
     afterAll(() => worker?.kill('SIGKILL'));
 
-    test.each([
-      ['a chain', 'run(chain(x.add.s(1, 2), py.add.s(10), x.add.s(100), x.add.s(1000), py.keep.s()))', '1113'],
-      ['an immutable step', 'run(chain(x.add.s(1), py.keep.si("own")))', "'own'"],
-      [
-        "the values in Python's own steps",
-        'run(chain(x.keep.s(1), py.show.s(1.0, 2**70, float("inf"), "é", k=1e22)))',
-        `"[(1, 1.0, 1180591620717411303424, inf, 'é'), {'k': 1e+22}]"`,
-      ],
-      [
-        'a countdown',
-        'run(chain(x.add.s(1), py.add.s(1).set(countdown=0.2, expires=600, priority=3, time_limit=9.5)))',
-        '2',
-      ],
-      ['a chain that ends in a group', 'run(chain(x.add.s(1), group(py.add.s(1), x.add.s(2))))', '[2, 3]'],
-      [
-        'a chord within a chain',
-        'run(chain(x.add.s(1), group(py.add.s(1), x.add.s(2)), x.total.s(), py.add.s(10)))',
-        '15',
-      ],
-      ['a chord of both kinds of part', 'run(chord([x.add.s(1), py.add.s(2), x.keep.s(3)], py.keep.s()))', '[1, 2, 3]'],
-      ['a chord whose body is in Sheaf', 'run(chord([py.add.s(1), py.add.s(2)], x.total.s()))', '3'],
-      ['a chord whose body is a chain', 'run(chord([x.add.s(1), x.add.s(2)], chain(py.total.s(), x.add.s(4))))', '7'],
-      [
-        'a chord whose body is a group',
-        'run(chord([x.add.s(1), x.add.s(2)], group(py.total.s(), x.keep.s())))',
-        '[3, [1, 2]]',
-      ],
-      [
-        'a chord of chains',
-        'run(chord([x.add.s(n) | py.add.s(1) | x.add.s(1) for n in (1, 2)], py.keep.s()))',
-        '[3, 4]',
-      ],
-      [
-        'a chord of chains that Sheaf begins',
-        'run(chain(x.add.s(1), chord([py.add.s(n) | x.add.s(1) for n in (1, 2)], py.keep.s())))',
-        '[3, 4]',
-      ],
-      [
-        'a chord of chords',
-        'run(chord([chord([x.add.s(1), x.add.s(2)], x.total.s()), x.add.s(4)], py.keep.s()))',
-        '[3, 4]',
-      ],
-      [
-        'a part whose result is ignored',
-        'run(chord([x.add.s(1).set(ignore_result=True), x.add.s(2)], py.total.s()))',
-        '3',
-      ],
-      [
-        'links',
-        'x.add.apply_async([1], link=[py.add.s(1).set(task_id=e), x.add.s(2).set(task_id=e + "2")])\n' +
-          '[outcome(app.AsyncResult(id)) for id in (e, e + "2")]',
-        ['2', '3'],
-      ],
-      [
-        'a link to a chain that has no ids',
-        'x.add.apply_async([1], link=chain(py.add.s(1), group(x.add.s(1), py.add.s(2)), py.total.s().set(task_id=e)))\n' +
-          'outcome(app.AsyncResult(e))',
-        '7',
-      ],
-      [
-        'a failing step',
-        'result = chain(x.fail.s(), py.keep.s(), py.keep.s()).apply_async(link_error=py.caught.s().set(task_id=e))\n' +
-          '[outcome(app.AsyncResult(result.id)), app.AsyncResult(e).get(timeout=30) == result.parent.parent.id]',
-        ['ValueError: no', true],
-      ],
-      [
-        'a failing part',
-        'outcome(app.AsyncResult(chord([x.add.s(1), x.fail.s()], py.keep.s())().id))',
-        "ChordError: Dependency ID raised ValueError('no')",
-      ],
-      [
-        'a part that fails before its last step',
-        'outcome(app.AsyncResult(chord([x.fail.s() | py.keep.s(), x.add.s(1)], py.keep.s())().id))',
-        "ChordError: Dependency ID raised ValueError('no')",
-      ],
-      [
-        'a revoked part',
-        'result = chord([x.add.s(1), x.add.s(2).set(countdown=1, task_id=e)], py.keep.s())()\n' +
-          'app.control.revoke(e)\n' +
-          '[outcome(app.AsyncResult(id)).split("(")[0].split(": ")[:2 if id != e else 1] for id in (result.id, e)]',
-        [['ChordError', 'Dependency ID raised TaskRevokedError'], ['TaskRevokedError']],
-      ],
-    ])('%s gives what Python workers alone give', async (_kind, code, expected) => {
-      const app = await serve();
-      expect(await play('twin', code)).toBe(JSON.stringify(expected));
-      expect(app.ran).toEqual([]);
-      expect(await play('js', code)).toBe(JSON.stringify(expected));
-      expect(app.ran).not.toEqual([]);
-      expect(app.logged.filter((line) => !line.includes('the handler failed'))).toEqual([]);
-    });
+    describe('with one worker', () => {
+      const shared = servers.shareWorker('workflows', (app) => void defineSteps(app), { defaultQueue: 'python' });
+      beforeEach(() => {
+        shared.app.ran.length = 0;
+      });
 
-    test('a chord of 1,000 parts runs in batches, gives what Python gives, and leaves no key behind', async () => {
-      const app = await serve();
-      const code =
-        'result = chord([x.add.s(n, 1) for n in range(1000)], py.keep.s())(); app.AsyncResult(result.id).get(timeout=50)';
-      expect(await play('js', code)).toBe(await play('twin', code));
-      expect(app.ran).toHaveLength(1_000);
-      expect(app.sizes.length).toBeLessThan(250);
-      const id = await python(`x = js\n${code.replace('1000', '3')}; result.parent.id`);
-      await expect.poll(() => servers.inBackend((multi) => multi.keys(`celery-taskset-meta-${id}*`))).toEqual([]);
-    }, 120_000);
+      test.each([
+        ['a chain', 'run(chain(x.add.s(1, 2), py.add.s(10), x.add.s(100), x.add.s(1000), py.keep.s()))', '1113'],
+        ['an immutable step', 'run(chain(x.add.s(1), py.keep.si("own")))', "'own'"],
+        [
+          "the values in Python's own steps",
+          'run(chain(x.keep.s(1), py.show.s(1.0, 2**70, float("inf"), "é", k=1e22)))',
+          `"[(1, 1.0, 1180591620717411303424, inf, 'é'), {'k': 1e+22}]"`,
+        ],
+        [
+          'a countdown',
+          'run(chain(x.add.s(1), py.add.s(1).set(countdown=0.2, expires=600, priority=3, time_limit=9.5)))',
+          '2',
+        ],
+        ['a chain that ends in a group', 'run(chain(x.add.s(1), group(py.add.s(1), x.add.s(2))))', '[2, 3]'],
+        [
+          'a chord within a chain',
+          'run(chain(x.add.s(1), group(py.add.s(1), x.add.s(2)), x.total.s(), py.add.s(10)))',
+          '15',
+        ],
+        [
+          'a chord of both kinds of part',
+          'run(chord([x.add.s(1), py.add.s(2), x.keep.s(3)], py.keep.s()))',
+          '[1, 2, 3]',
+        ],
+        ['a chord whose body is in Sheaf', 'run(chord([py.add.s(1), py.add.s(2)], x.total.s()))', '3'],
+        ['a chord whose body is a chain', 'run(chord([x.add.s(1), x.add.s(2)], chain(py.total.s(), x.add.s(4))))', '7'],
+        [
+          'a chord whose body is a group',
+          'run(chord([x.add.s(1), x.add.s(2)], group(py.total.s(), x.keep.s())))',
+          '[3, [1, 2]]',
+        ],
+        [
+          'a chord of chains',
+          'run(chord([x.add.s(n) | py.add.s(1) | x.add.s(1) for n in (1, 2)], py.keep.s()))',
+          '[3, 4]',
+        ],
+        [
+          'a chord of chains that Sheaf begins',
+          'run(chain(x.add.s(1), chord([py.add.s(n) | x.add.s(1) for n in (1, 2)], py.keep.s())))',
+          '[3, 4]',
+        ],
+        [
+          'a chord of chords',
+          'run(chord([chord([x.add.s(1), x.add.s(2)], x.total.s()), x.add.s(4)], py.keep.s()))',
+          '[3, 4]',
+        ],
+        [
+          'a part whose result is ignored',
+          'run(chord([x.add.s(1).set(ignore_result=True), x.add.s(2)], py.total.s()))',
+          '3',
+        ],
+        [
+          'links',
+          'x.add.apply_async([1], link=[py.add.s(1).set(task_id=e), x.add.s(2).set(task_id=e + "2")])\n' +
+            '[outcome(app.AsyncResult(id)) for id in (e, e + "2")]',
+          ['2', '3'],
+        ],
+        [
+          'a link to a chain that has no ids',
+          'x.add.apply_async([1], link=chain(py.add.s(1), group(x.add.s(1), py.add.s(2)), py.total.s().set(task_id=e)))\n' +
+            'outcome(app.AsyncResult(e))',
+          '7',
+        ],
+        [
+          'a failing step',
+          'result = chain(x.fail.s(), py.keep.s(), py.keep.s()).apply_async(link_error=py.caught.s().set(task_id=e))\n' +
+            '[outcome(app.AsyncResult(result.id)), app.AsyncResult(e).get(timeout=30) == result.parent.parent.id]',
+          ['ValueError: no', true],
+        ],
+        [
+          'a failing part',
+          'outcome(app.AsyncResult(chord([x.add.s(1), x.fail.s()], py.keep.s())().id))',
+          "ChordError: Dependency ID raised ValueError('no')",
+        ],
+        [
+          'a part that fails before its last step',
+          'outcome(app.AsyncResult(chord([x.fail.s() | py.keep.s(), x.add.s(1)], py.keep.s())().id))',
+          "ChordError: Dependency ID raised ValueError('no')",
+        ],
+        [
+          'a revoked part',
+          'result = chord([x.add.s(1), x.add.s(2).set(countdown=1, task_id=e)], py.keep.s())()\n' +
+            'app.control.revoke(e)\n' +
+            '[outcome(app.AsyncResult(id)).split("(")[0].split(": ")[:2 if id != e else 1] for id in (result.id, e)]',
+          [['ChordError', 'Dependency ID raised TaskRevokedError'], ['TaskRevokedError']],
+        ],
+      ])('%s gives what Python workers alone give', async (_kind, code, expected) => {
+        const { app, logged } = shared;
+        // What Python's workers give does not depend on the broker.
+        if (!servers.rabbit) expect(await play('twin', code)).toBe(JSON.stringify(expected));
+        expect(app.ran).toEqual([]);
+        expect(await play('js', code)).toBe(JSON.stringify(expected));
+        expect(app.ran).not.toEqual([]);
+        expect(logged.filter((line) => !line.includes('the handler failed'))).toEqual([]);
+      });
 
-    test("a failing part calls the body's errback with the body's id", async () => {
-      await serve();
-      const code = 'result = chord([x.add.s(1), x.fail.s()], py.keep.s().on_error(py.caught.s().set(task_id=e)))()';
-      expect(await play('js', `${code}\napp.AsyncResult(e).get(timeout=30) == result.id`)).toBe('true');
-    });
+      test('a chord of 120 parts runs in batches, gives its values in order, and leaves no key behind', async () => {
+        const { app } = shared;
+        const add = app.taskNamed('js.add');
+        await add.pause();
+        const id = await python(
+          'result = chord([js.add.s(n, 1) for n in range(120)], py.keep.s())(); result.parent.id',
+        );
+        await expect.poll(() => add.stats()).toMatchObject({ waiting: 120 });
+        app.sizes.length = 0;
+        await add.resume();
+        expect(await python('app.AsyncResult(result.id).get(timeout=30)')).toEqual(range(120, 1));
+        expect(app.sizes).toEqual([100, 20]);
+        await expect.poll(() => servers.inBackend((multi) => multi.keys(`celery-taskset-meta-${id}*`))).toEqual([]);
+      });
 
-    test('an errback can read the error and its stack by the id that it is given', async () => {
-      await serve();
-      const code = 'js.fail.apply_async(link_error=py.explain.s().set(task_id=e)); app.AsyncResult(e).get(timeout=30)';
-      expect(await play('js', code)).toMatch(/^\["no",".*workflows\.ts/);
-    });
+      test("a failing part calls the body's errback with the body's id", async () => {
+        const code = 'result = chord([x.add.s(1), x.fail.s()], py.keep.s().on_error(py.caught.s().set(task_id=e)))()';
+        expect(await play('js', `${code}\napp.AsyncResult(e).get(timeout=30) == result.id`)).toBe('true');
+      });
 
-    // A Python worker with the solo pool hangs on this, so there is no twin.
-    test('a group inside a part gives the body a list inside its list', async () => {
-      await serve();
-      const part = 'chord([js.add.s(2)], group(js.total.s(), js.keep.s()))';
-      expect(await python(`outcome(app.AsyncResult(chord([js.add.s(1), ${part}], py.keep.s())().id))`)).toBe(
-        '[1, [2, [2]]]',
-      );
+      test('an errback can read the error and its stack by the id that it is given', async () => {
+        const code =
+          'js.fail.apply_async(link_error=py.explain.s().set(task_id=e)); app.AsyncResult(e).get(timeout=30)';
+        expect(await play('js', code)).toMatch(/^\["no",".*workflows\.ts/);
+      });
+
+      // A Python worker with the solo pool hangs on this, so there is no twin.
+      test('a group inside a part gives the body a list inside its list', async () => {
+        const part = 'chord([js.add.s(2)], group(js.total.s(), js.keep.s()))';
+        expect(await python(`outcome(app.AsyncResult(chord([js.add.s(1), ${part}], py.keep.s())().id))`)).toBe(
+          '[1, [2, [2]]]',
+        );
+      });
+
+      test('an unknown task fails the rest of its chain and its chord, and calls its errback', async () => {
+        const absent = 'app.signature("js.absent").on_error(py.caught.s().set(task_id=e))';
+        const code = `result = chord([${absent} | py.keep.s(), py.add.s(1)], py.keep.s())()
+[outcome(app.AsyncResult(id)) for id in (result.id, e)]`;
+        expect(await play('js', code)).toMatch(
+          /^\["ChordError: Dependency ID raised .*no task of this name.*,"'ID'"\]$/,
+        );
+      });
     });
 
     test("a step goes to its own queue, or by a route, or to Sheaf's queue if the task is the app's", async () => {
@@ -264,6 +287,7 @@ export function describeWorkflows(servers, python) {
       await python(`chord([js.keep.s(1)], py.keep.s().set(queue="${queue}"))().id`);
       await vanished;
       await first.close();
+      await servers.skipAhead(OUTBOX_TURN_MS, 'js.keep');
 
       const second = await serve();
       await expect.poll(() => keysOf(servers.sheaf, 'js.keep')).not.toContain('outbox');
@@ -271,14 +295,6 @@ export function describeWorkflows(servers, python) {
       expect(await python('run(chain(js.add.s(1), py.add.s(1)))')).toBe('2');
       expect(await servers.queued(queue)).toBe(1);
       expect(second.ran).toEqual([['add', 1]]);
-    });
-
-    test('an unknown task fails the rest of its chain and its chord, and calls its errback', async () => {
-      await serve();
-      const absent = 'app.signature("js.absent").on_error(py.caught.s().set(task_id=e))';
-      const code = `result = chord([${absent} | py.keep.s(), py.add.s(1)], py.keep.s())()
-[outcome(app.AsyncResult(id)) for id in (result.id, e)]`;
-      expect(await play('js', code)).toMatch(/^\["ChordError: Dependency ID raised .*no task of this name.*,"'ID'"\]$/);
     });
 
     test('without a Redis backend a chain goes on, and a chord is refused before its handler runs', async () => {
