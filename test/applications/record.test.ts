@@ -108,6 +108,36 @@ describe('a drain makes the batches that a worker makes', () => {
       },
     ],
     [
+      'with requests outside a campaign first, and a resumed campaign last',
+      { flushEvery: 2 },
+      async (task) => {
+        await add(task, 'resumed', range(4));
+        await add(task, 'other', range(4, 10));
+        await sendAll(task, range(4, 20));
+        await task.campaign('resumed').pause();
+        await task.campaign('resumed').resume();
+      },
+    ],
+    [
+      'for full keys, the smallest first, and equal ones by name',
+      { flushEvery: 2, flushInterval: 600, groupBy: ({ args }) => args[0][0] },
+      (task) => sendAll(task, ['a1', 'a2', 'a3', 'a4', 'c1', 'c2', 'b1', 'b2']),
+    ],
+    [
+      'for full keys before flushed ones',
+      { flushEvery: 2, flushInterval: 600, groupBy: ({ args }) => args[0][0] },
+      (task) => sendAll(task, ['a1', 'b1', 'b2']).then(() => task.flush({ key: 'a' })),
+    ],
+    [
+      'for the campaigns in a key, in the order in which they began',
+      { flushEvery: 2, flushInterval: 600, groupBy: byParity },
+      async (task) => {
+        await add(task, 'first', [0, 2]);
+        await add(task, 'second', [11, 13]);
+        await add(task, 'first', [1, 3]);
+      },
+    ],
+    [
       'with collapse keys',
       { flushEvery: 3 },
       (task) => task.delayMany([1, 2, 11, 3, 4, 21], (value) => ({ args: [value], collapseKey: value % 10 })),
@@ -298,6 +328,33 @@ test.each(['eager', 'record'])('%s: close() waits for a running handler before i
   await closing;
   expect(steps).toEqual(['handled', 'closed']);
 });
+
+test.each(['redis', 'record'])('%s: an outcome reaches its caller while the handler goes on', async (mode) => {
+  const { app, finish } = appIn(mode, redis);
+  const task = app.batches('task', { flushEvery: 2 }, async ([first, second]) => {
+    first.resolve('early');
+    second.resolve(await task.result(first.id).get({ timeout: 10 }));
+  });
+  expect(await finish(await task.delay(), await task.delay())).toMatchObject([{ value: 'early' }, { value: 'early' }]);
+});
+
+test.each(['redis', 'record'])(
+  '%s: ignoreResult leaves only failures, revokes and states in a campaign',
+  async (mode) => {
+    const { app, finish } = appIn(mode, redis);
+    const task = app.task('task', { ignoreResult: true }, (value) => value ?? Promise.reject(new Error('no value')));
+    const [succeeded, failed, revoked] = [await task.delay(1), await task.delay(), await task.delay(2)];
+    const expired = await task.applyAsync([3], { expires: 0 });
+    await task.campaign('one').add([4], (value) => ({ args: [value], id: 'own' }));
+    await revoked.revoke();
+    await finish();
+    const peekAll = () =>
+      Promise.all([succeeded, expired, failed, revoked, task.result('one/own')].map((one) => one.peek()));
+    await expect
+      .poll(async () => (await peekAll()).map(({ state, stage, value }) => value ?? stage ?? state))
+      .toEqual(['unknown', 'unknown', 'FAILURE', 'REVOKED', 'SUCCESS']);
+  },
+);
 
 test.each(['redis', 'record'])('%s: an outcome can be read after checkpoint()', async (mode) => {
   const { app, finish } = appIn(mode, redis);

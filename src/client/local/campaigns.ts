@@ -23,6 +23,7 @@ export interface LocalCampaign extends StoredCampaign {
   readonly unended: Set<LocalRequest>;
   readonly outcomes: CampaignResult[];
   addedAtMs: number;
+  /** The state that it will end in. Once this is set, it takes no more requests. */
   closesAs?: 'finished' | 'cancelled' | 'abandoned';
 }
 
@@ -55,6 +56,7 @@ export class LocalCampaigns implements CampaignTransport {
   async steer(action: CampaignAction, spec: CampaignSpec): Promise<void> {
     const campaign = action === 'seal' ? await this.#open(spec) : await this.#get(spec.name);
     if (campaign.endedAtMs !== undefined || campaign.closesAs === 'cancelled') return;
+    if (action === 'resume' && !campaign.paused) return;
     if (action !== 'seal') campaign.paused = action === 'pause';
     if (action === 'seal' || action === 'cancel') {
       campaign.state = 'sealed';
@@ -95,7 +97,7 @@ export class LocalCampaigns implements CampaignTransport {
 
   /** Notes that one of a campaign's requests has ended. */
   async count(campaign: LocalCampaign, request: LocalRequest, result: Result): Promise<void> {
-    const ignoresResult = request.sent.ignoreResult ?? this.host.find()?.ignoreResult;
+    const ignoresResult = this.transport.ignoresResultOf(request);
     campaign.unended.delete(request);
     campaign.outcomes.push({ id: request.sent.id, ...result, ...(ignoresResult && { value: undefined }) });
     campaign.pending--;

@@ -1,18 +1,19 @@
 import { once } from 'node:events';
 import type { Definition } from '../../batch/definition.js';
+import type { Envelope } from '../../batch/envelope.js';
 import { ClosedError, RevokedError, SupersededError } from '../../batch/errors.js';
 import { bufferOfKey, expired, type Outcome } from '../../batch/outcome.js';
 import { NORMAL, type Priority, priorityOf } from '../../batch/priority.js';
-import type { Trigger } from '../../batch/request.js';
 import type { CampaignAction, CampaignSpec } from '../../store/campaigns.js';
 import type { Result } from '../../store/results.js';
 import type { Prepared } from '../call.js';
 import type { Sent } from '../producer.js';
-import { Line, LocalBuffer, type Queued } from './buffer.js';
+import type { Queued } from './buffer.js';
 import type { LocalCampaign } from './campaigns.js';
 import type { Drainable, Recording, TakenBatch } from './recording.js';
 import { LocalRun } from './run-here.js';
-import { type LocalHost, type LocalRequest, LocalTransport } from './transport.js';
+import { type Groups, type Selected, Selector } from './select.js';
+import { type LocalHost, type LocalRequest, LocalTransport, UNKNOWN } from './transport.js';
 
 /** A call that waits for `app.drain()`. Its values are copies, as a worker would read them. */
 export interface RecordedCall<Args extends unknown[] = unknown[]> {
@@ -34,18 +35,14 @@ export interface RecordedCall<Args extends unknown[] = unknown[]> {
 
 const COUNTED_AS = { success: 'succeeded', failure: 'failed', revoked: 'revoked' } as const;
 
-/** Keeps one task's requests until a drain takes them, in batches by the flush rule. */
+/** The transport of one task in an app that records. It keeps the requests until a drain runs them. */
 export class RecordTransport extends LocalTransport implements Drainable {
   /** Every request that has not ended, in the order of the calls. */
   readonly #unended = new Map<LocalRequest, Queued>();
-  /** Those that are in no buffer: they are delayed, or `groupBy` has not seen them yet. */
-  readonly #unbuffered = new Line();
-  readonly #buffers = new Map<string | undefined, LocalBuffer>();
+  readonly #selector: Selector;
   /** The latest request of each collapse key. */
   readonly #latest = new Map<string, Queued>();
-  /** The buffers that are yet to give a batch in this round, the next last. Rounds keep a hot key from starving others. */
-  #round: LocalBuffer[] = [];
-  #roundRank = NORMAL;
+  #lastCall = 0;
   #lastSerial = 0;
   #isClosed = false;
 
@@ -54,6 +51,7 @@ export class RecordTransport extends LocalTransport implements Drainable {
     private readonly recording: Recording,
   ) {
     super(host);
+    this.#selector = new Selector(recording, (task, some) => this.#group(task, some));
     recording.add(this);
   }
 
@@ -63,6 +61,7 @@ export class RecordTransport extends LocalTransport implements Drainable {
 
   override async send(requests: readonly Prepared[], maxWaiting: unknown, campaign?: CampaignSpec): Promise<Sent> {
     if (this.#isClosed) throw new ClosedError('the app is closed. Make a new App to record calls again.');
+    this.#lastCall++;
     return super.send(requests, maxWaiting, campaign);
   }
 
@@ -75,7 +74,8 @@ export class RecordTransport extends LocalTransport implements Drainable {
   }
 
   async onSteer(campaign: LocalCampaign, action: CampaignAction): Promise<void> {
-    if (action === 'seal') await this.#flush(({ requests }) => requests.some((q) => q.request.campaign === campaign));
+    if (action === 'resume') this.#selector.resume(campaign);
+    if (action === 'seal') await this.#selector.flush(this.host.find(), (buffer) => buffer.hasCampaign(campaign));
     this.recording.wake();
   }
 
@@ -85,12 +85,14 @@ export class RecordTransport extends LocalTransport implements Drainable {
       : 'The task has no handler.';
   }
 
-  /** Makes what is ready now due, in the buffer of this name or in all. */
-  flush(bufferName: string | undefined): Promise<void> {
-    return this.#flush((buffer) => bufferName === undefined || isNamed(buffer.key, bufferName));
+  /** Makes the requests that are ready now due, in the buffer of this name or in all. */
+  async flush(bufferName: string | undefined): Promise<void> {
+    const task = this.host.find();
+    if (bufferName === undefined) await this.#selector.flush(task);
+    else await this.#selector.flush(task, ({ key }) => isNamed(key, bufferName));
   }
 
-  /** Revokes what waits for the buffer of this name, or for any, and gives how many that was. */
+  /** Revokes the waiting and delayed requests of the buffer of this name, or of all, and gives how many there were. */
   async purge(bufferName: string | undefined): Promise<number> {
     let doomed = this.#waiting();
     const task = this.host.find();
@@ -104,23 +106,15 @@ export class RecordTransport extends LocalTransport implements Drainable {
 
   async take(): Promise<TakenBatch | undefined> {
     const task = this.host.find();
-    if (!task?.handler) return undefined;
-    await this.#fillBuffers(task);
-    const next = this.#nextBuffer();
-    if (!next) return undefined;
-    const { buffer, trigger } = next;
-    const batch = buffer.take();
-    for (const { request } of batch) request.stage = 'running';
-    buffer.running++;
-    const depth = batch.reduce((most, queued) => Math.max(most, queued.depth), 0);
-    return { taskName: task.name, depth, run: () => this.#run(task, buffer, trigger, batch) };
+    const selected = task?.handler && (await this.#selector.take(task));
+    if (!selected) return undefined;
+    const depth = selected.batch.reduce((most, queued) => Math.max(most, queued.depth), 0);
+    return { taskName: task.name, depth, run: () => this.#run(task, selected) };
   }
 
   nextDueAtMs(): number {
-    if (!this.host.find()?.handler) return Infinity;
-    let atMs = this.#unbuffered.items[0]?.readyAtMs ?? Infinity;
-    for (const buffer of this.#buffers.values()) atMs = Math.min(atMs, buffer.due().atMs);
-    return atMs;
+    const task = this.host.find();
+    return task?.handler ? this.#selector.nextDueAtMs(task) : Infinity;
   }
 
   override close(): void {
@@ -129,6 +123,13 @@ export class RecordTransport extends LocalTransport implements Drainable {
   }
 
   protected override peek(request: LocalRequest): Result {
+    const { result, campaign, isRevoked } = request;
+    if (result) {
+      // As in Redis, `ignoreResult` leaves only dead letters, what `revoke()` did, and the states in a campaign.
+      const isKept = result.state === 'FAILURE' || (result.state === 'REVOKED' && isRevoked);
+      if (isKept || !this.ignoresResultOf(request)) return result;
+      return campaign ? { ...result, value: undefined } : UNKNOWN;
+    }
     const waitMs = (this.#unended.get(request)?.readyAtMs ?? 0) - this.recording.nowMs;
     if (waitMs <= 0) return super.peek(request);
     const state = request.envelope.retries > 0 ? 'RETRY' : 'PENDING';
@@ -149,7 +150,7 @@ export class RecordTransport extends LocalTransport implements Drainable {
     return [...this.#unended.values()].filter(({ request }) => request.stage === 'waiting');
   }
 
-  /** Gives the request that this one replaces. */
+  /** Makes a request wait for a drain. Gives the one that it replaces, if there is one. */
   #enqueue(request: LocalRequest): Queued | undefined {
     const { recording } = this;
     const { nowMs, depth } = recording;
@@ -164,101 +165,68 @@ export class RecordTransport extends LocalTransport implements Drainable {
       readyAtMs,
       ageFromMs: readyAtMs,
       serial: ++this.#lastSerial,
-      isFlushed: false,
+      sentIn: this.#lastCall,
+      flushedWith: undefined,
     };
     const old = collapseKey === undefined ? undefined : this.#latest.get(collapseKey);
     if (collapseKey !== undefined) this.#latest.set(collapseKey, queued);
     if (old?.request.stage === 'waiting' && delayMs === undefined && dueAtMs === undefined) inherit(queued, old, nowMs);
+    old?.line?.remove(old);
     this.#unended.set(request, queued);
-    this.#unbuffered.add(queued);
+    this.#selector.add(queued);
     return old;
   }
 
-  async #flush(isChosen: (buffer: LocalBuffer) => boolean): Promise<void> {
-    const task = this.host.find();
-    if (task) await this.#fillBuffers(task);
-    for (const buffer of this.#buffers.values()) {
-      if (isChosen(buffer)) for (const queued of buffer.requests) queued.isFlushed = true;
-    }
-  }
-
-  /** Moves each request that has become ready to its buffer. */
-  async #fillBuffers(task: Definition): Promise<void> {
-    const ready = this.#unbuffered.take(this.#unbuffered.countReadyBy(this.recording.nowMs));
-    if (ready.length === 0) return;
-    for (const [key, ofKey] of await this.#group(task, ready)) {
-      const buffer = this.#buffers.get(key) ?? new LocalBuffer(task, key);
-      this.#buffers.set(key, buffer);
-      for (const queued of ofKey) if (queued.request.stage === 'waiting') buffer.add(queued, this.recording.nowMs);
-      if (buffer.rank < this.#roundRank) this.#round = [];
-    }
-  }
-
   /** Gives the requests of each key. One for which `groupBy` throws fails here. */
-  async #group(task: Definition, some: readonly Queued[]): Promise<[string | undefined, Queued[]][]> {
-    const byEnvelope = new Map(some.map((queued) => [queued.request.envelope, queued]));
-    const local = new LocalRun(task, this.host.logger);
-    const groups = await local.group([...byEnvelope.keys()]);
-    for (const [envelope, outcome] of local.outcomes) {
-      const { request } = byEnvelope.get(envelope) as Queued;
-      if (request.stage === 'waiting') await this.end(request, outcome);
-    }
-    return [...groups].map(([key, envelopes]) => [key, envelopes.map((one) => byEnvelope.get(one) as Queued)]);
+  async #group(task: Definition, some: readonly Queued[]): Promise<Groups> {
+    const queuedOf = byEnvelope(some);
+    const failures: [Queued, Outcome][] = [];
+    const local = new LocalRun(task, this.host.logger, (one, outcome) => failures.push([queuedOf(one), outcome]));
+    const groups = await local.group(some.map(({ request }) => request.envelope));
+    for (const [{ request }, outcome] of failures) if (request.stage === 'waiting') await this.end(request, outcome);
+    return [...groups].map(([key, envelopes]) => [key, envelopes.map(queuedOf)]);
   }
 
-  /** A round is the most urgent buffers that are due when it starts, and takes one batch from each. */
-  #nextBuffer(): { buffer: LocalBuffer; trigger: Trigger } | undefined {
-    const { nowMs } = this.recording;
-    for (let buffer = this.#round.pop(); buffer; buffer = this.#round.pop()) {
-      const { atMs, trigger } = buffer.due();
-      if (atMs <= nowMs) return { buffer, trigger };
-    }
-    for (const [key, { isIdle }] of this.#buffers) if (isIdle) this.#buffers.delete(key);
-    const due = [...this.#buffers.values()].filter((buffer) => buffer.due().atMs <= nowMs);
-    if (due.length === 0) return undefined;
-    this.#roundRank = due.reduce((least, { rank }) => Math.min(least, rank), Infinity);
-    this.#round = due.filter(({ rank }) => rank === this.#roundRank).reverse();
-    return this.#nextBuffer();
-  }
-
-  async #run(task: Definition, buffer: LocalBuffer, trigger: Trigger, batch: readonly Queued[]): Promise<void> {
-    const unsettled = new Set(batch);
-    const settleKnown = async (): Promise<void> => {
-      for (const queued of unsettled) {
-        const outcome = local.outcomes.get(queued.request.envelope);
-        if (!outcome) continue;
-        unsettled.delete(queued);
-        await this.settle(queued.request, outcome, () => this.#putBack(queued, outcome));
-      }
+  async #run(task: Definition, { buffer, trigger, batch }: Selected): Promise<void> {
+    const queuedOf = byEnvelope(batch);
+    // As on a worker, each outcome applies soon after it is given, without waiting for the handler to end.
+    let settling = Promise.resolve();
+    const report = (envelope: Envelope, outcome: Outcome): void => {
+      const queued = queuedOf(envelope);
+      settling = settling.then(() => this.settle(queued.request, outcome, () => this.#putBack(queued, outcome)));
     };
-    const local = new LocalRun(task, this.host.logger, settleKnown);
     const fit = [];
     for (const { request, expiresAtMs } of batch) {
       if (expiresAtMs > this.recording.nowMs) fit.push(request.envelope);
-      else local.report(request.envelope, expired());
+      else report(request.envelope, expired());
     }
     if (fit.length > 0) {
       this.recording.counts.batches++;
-      const run = local.batchOf(fit, buffer.key, trigger);
-      // As on a worker, requests fail at the time limit, and a handler that goes on holds up only an exclusive task.
-      const timedOut = task.timeLimitMs ? [once(run.signal, 'abort')] : [];
-      const returned = run.run().then(settleKnown);
-      await Promise.race([returned, ...timedOut]);
-      if (task.exclusive) await settleKnown().then(() => returned);
+      const run = new LocalRun(task, this.host.logger, report, () => settling).batchOf(fit, buffer.key, trigger);
+      // A handler that runs past its time limit holds up the drain only if its task is exclusive.
+      const timedOut = task.timeLimitMs && !task.exclusive ? [once(run.signal, 'abort')] : [];
+      await Promise.race([run.run(), ...timedOut]);
     }
-    await settleKnown();
+    await settling;
     buffer.running--;
   }
 
-  /** A request that is released keeps its place, and a retry only its age. */
+  /** A request that is released keeps its place. A retry goes to the back, and keeps only its age. */
   #putBack(queued: Queued, outcome: Outcome): void {
     if (outcome.kind === 'retry') {
       queued.readyAtMs = this.recording.nowMs + outcome.delayMs;
       queued.serial = ++this.#lastSerial;
-      queued.isFlushed = false;
+      queued.flushedWith = undefined;
     }
-    this.#unbuffered.add(queued);
+    this.#selector.add(queued);
+    this.recording.wake();
   }
+}
+
+/** Gives a function that finds one of these requests by the envelope that it has now. */
+function byEnvelope(some: readonly Queued[]): (envelope: Envelope) => Queued {
+  const found = new Map(some.map((queued) => [queued.request.envelope, queued]));
+  return (envelope) => found.get(envelope) as Queued;
 }
 
 function isNamed(key: string | undefined, bufferName: string): boolean {
@@ -267,9 +235,9 @@ function isNamed(key: string | undefined, bufferName: string): boolean {
 
 /** Gives a request the place and the age of the one that it replaces, but not the wait of a retry. */
 function inherit(queued: Queued, old: Queued, nowMs: number): void {
-  queued.ageFromMs = old.ageFromMs;
+  Object.assign(queued, { ageFromMs: old.ageFromMs, sentIn: old.sentIn });
   if (old.readyAtMs > nowMs && old.request.envelope.retries > 0) return;
-  Object.assign(queued, { readyAtMs: old.readyAtMs, serial: old.serial, isFlushed: old.isFlushed });
+  Object.assign(queued, { readyAtMs: old.readyAtMs, serial: old.serial, flushedWith: old.flushedWith });
 }
 
 function toRecorded({ request: { sent, envelope }, rank }: Queued): RecordedCall {

@@ -16,7 +16,7 @@ export interface Drained {
 /** A batch that has left its buffer. */
 export interface TakenBatch {
   readonly taskName: string;
-  /** As in `Queued`. */
+  /** The greatest `depth` among its requests. */
   readonly depth: number;
   /** Runs the handler, and applies the outcomes. */
   run(): Promise<void>;
@@ -26,7 +26,7 @@ export interface TakenBatch {
 export interface Drainable {
   /** Gives a batch that is due now, if there is one. */
   take(): Promise<TakenBatch | undefined>;
-  /** When that may next give one. */
+  /** When `take()` may next give a batch, on the recording's clock. */
   nextDueAtMs(): number;
 }
 
@@ -41,7 +41,7 @@ const nothingDrained = (): Drained => ({ batches: 0, succeeded: 0, failed: 0, re
  */
 export class Recording {
   nowMs = 0;
-  /** The depth of a request that is sent now. */
+  /** The `depth` of a request that is sent now: one more than that of the running batch. */
   depth = 0;
   /** The counts of the drain that is under way. */
   counts = nothingDrained();
@@ -57,8 +57,8 @@ export class Recording {
   }
 
   /**
-   * Puts a real time on this clock. One that has passed is before every other. For the rest, the real clock is read once
-   * between drains, so that equal times stay equal.
+   * Converts a real time to this clock. A time that has passed becomes `-Infinity`. The real clock is read only once for
+   * each drain, so that two calls with the same `eta` fall due together.
    */
   toClock(realMs: number): number {
     if (realMs <= Date.now()) return -Infinity;

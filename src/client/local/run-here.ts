@@ -4,38 +4,35 @@ import type { Definition } from '../../batch/definition.js';
 import type { Envelope } from '../../batch/envelope.js';
 import { asError, OptionError } from '../../batch/errors.js';
 import { groupByKey } from '../../batch/group.js';
+import type { Report } from '../../batch/handler-call.js';
 import type { Logger } from '../../batch/logger.js';
 import type { Outcome } from '../../batch/outcome.js';
 import type { Trigger } from '../../batch/request.js';
 import { BatchRun, type RunHost } from '../../batch/run.js';
 import type { Result } from '../../store/results.js';
 
-/** Stands in for a worker and its Redis: it keeps outcomes in memory, and has no limits to wait for. */
+/** Stands in for a worker and its Redis. It passes each outcome to `report`, and has no limits to wait for. */
 export class LocalRun implements RunHost {
-  readonly outcomes = new Map<Envelope, Outcome>();
   readonly isLimited = false;
 
   constructor(
     private readonly task: Definition,
     readonly logger: Logger,
-    /** Applies the outcomes so far. */
+    readonly report: Report,
+    /** Resolves once the outcomes so far have been applied. */
     readonly checkpoint = async (): Promise<void> => {},
   ) {}
 
-  /** Gives the requests of each key. One that has no key gets its outcome here, and is left out. */
+  /** Gives the requests of each key. One for which `groupBy` fails is reported as failed, and left out. */
   async group(envelopes: Envelope[]): Promise<Map<string | undefined, Envelope[]>> {
     if (!this.task.groupBy) return new Map([[undefined, envelopes]]);
     return outsideCaller(() => groupByKey(this.task, envelopes, this.report, this.logger));
   }
 
-  /** Makes the run of one batch. Whoever starts it sees to the async context. */
+  /** Makes the run of one batch. Start it with `outsideCaller()`, so that it sees no caller's async context. */
   batchOf(envelopes: readonly Envelope[], key: string | undefined, trigger: Trigger): BatchRun {
     return new BatchRun(this.task, { id: `local.${envelopes[0]?.id}`, key, trigger, envelopes }, this);
   }
-
-  readonly report = (envelope: Envelope, outcome: Outcome): void => {
-    this.outcomes.set(envelope, outcome);
-  };
 
   async pace(): Promise<void> {}
 
@@ -49,10 +46,11 @@ export class LocalRun implements RunHost {
 /** Runs requests in this process, with no Redis: as one batch, or one for each key. Gives their outcomes in order. */
 export async function runHere(task: Definition, envelopes: Envelope[], logger: Logger): Promise<Outcome[]> {
   if (!task.handler) throw new OptionError(`${task.where} has no handler in this process. Call handle() first.`);
-  const local = new LocalRun(task, logger);
+  const outcomes = new Map<Envelope, Outcome>();
+  const local = new LocalRun(task, logger, (envelope, outcome) => outcomes.set(envelope, outcome));
   for (const [key, batch] of await local.group(envelopes))
     await outsideCaller(() => local.batchOf(batch, key, 'manual').run());
-  return envelopes.map((envelope) => local.outcomes.get(envelope) as Outcome);
+  return envelopes.map((envelope) => outcomes.get(envelope) as Outcome);
 }
 
 /** The result that an outcome amounts to. */

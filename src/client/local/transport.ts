@@ -15,6 +15,9 @@ import { toResult } from './run-here.js';
 // With no waits, a handler that always retries or releases would never be done.
 const MAX_RUNS = 1_000;
 
+/** What `peek()` gives for an id that has neither a request nor a result. */
+export const UNKNOWN: Result = Object.freeze({ state: 'PENDING', stage: 'unknown' });
+
 /** What a task without Redis needs from its app. */
 export interface LocalHost {
   readonly taskName: string;
@@ -31,11 +34,14 @@ export interface LocalRequest {
   readonly sent: Prepared;
   readonly campaign: LocalCampaign | undefined;
   readonly watchers: Set<Watcher>;
-  /** That of its latest attempt. */
+  /** The envelope of its latest attempt. */
   envelope: Envelope;
   stage: 'waiting' | 'running' | 'ended';
+  /** How many times it has been retried or released. */
   runs: number;
-  /** It was revoked while it ran, so it ends with this error if it is handed back. */
+  /** `revoke()` was called before it had ended. */
+  isRevoked?: true;
+  /** It was withdrawn while it ran, so a retry or a release ends it with this error. */
   revokedBy?: RevokedError;
   result?: Result;
 }
@@ -72,7 +78,7 @@ export abstract class LocalTransport implements Transport {
   async read(ids: readonly string[]): Promise<Found> {
     const results = ids.map((id): Result => {
       const request = this.#requests.get(id);
-      return request ? (request.result ?? this.peek(request)) : { state: 'PENDING', stage: 'unknown' };
+      return request ? this.peek(request) : UNKNOWN;
     });
     return { results, era: 0 };
   }
@@ -95,13 +101,16 @@ export abstract class LocalTransport implements Transport {
 
   async revoke(id: string): Promise<boolean> {
     const request = this.#requests.get(id);
-    if (request) await this.withdraw(request, new RevokedError('the request was revoked'));
+    if (request && !request.result) {
+      request.isRevoked = true;
+      await this.withdraw(request, new RevokedError('the request was revoked'));
+    }
     return request?.result?.state === 'REVOKED';
   }
 
   async forget(id: string): Promise<void> {
     const request = this.#requests.get(id);
-    // A campaign keeps its requests' states.
+    // The state of a campaign's request is kept as long as the campaign.
     if (!request?.result || request.campaign) return;
     this.#requests.delete(id);
     this.#forgotten.add(id);
@@ -118,12 +127,16 @@ export abstract class LocalTransport implements Transport {
     this.campaigns.close();
   }
 
+  ignoresResultOf({ sent }: LocalRequest): boolean {
+    return sent.ignoreResult ?? this.host.find()?.ignoreResult ?? false;
+  }
+
   /** Whether an id is taken. */
   has(id: string): boolean {
     return this.#requests.has(id) || this.#forgotten.has(id);
   }
 
-  /** Takes an id. That comes before the handler starts, since the handler may send the id again. */
+  /** Stores a request. Its id is taken before its handler starts, since the handler may send that id again. */
   accept(sent: Prepared, campaign: LocalCampaign | undefined): LocalRequest {
     const envelope = new Envelope(sent.line, readySince(Date.now()));
     const request: LocalRequest = { sent, campaign, watchers: new Set(), envelope, stage: 'waiting', runs: 0 };
@@ -137,12 +150,12 @@ export abstract class LocalTransport implements Transport {
     if (request.stage === 'waiting') await this.end(request, { kind: 'revoked', error });
   }
 
-  /** What `peek()` gives for a request that has not ended. */
-  protected peek({ stage }: LocalRequest): Result {
-    return { state: 'PENDING', stage: stage === 'running' ? 'running' : 'waiting' };
+  /** What `result.peek()` gives for a request. */
+  protected peek({ stage, result }: LocalRequest): Result {
+    return result ?? { state: 'PENDING', stage: stage === 'running' ? 'running' : 'waiting' };
   }
 
-  /** Applies the outcome of a run. Unless that ends the request, `again` is called once it waits for the next. */
+  /** Applies the outcome of a run. If the request is to run again, it calls `again`. */
   protected async settle(request: LocalRequest, outcome: Outcome, again?: () => void): Promise<void> {
     if (outcome.kind !== 'retry' && outcome.kind !== 'release') return this.end(request, outcome);
     if (request.revokedBy) return this.end(request, { kind: 'revoked', error: request.revokedBy });
@@ -156,7 +169,7 @@ export abstract class LocalTransport implements Transport {
     again?.();
   }
 
-  /** The one way out. It may end the request's campaign, and send that one's callback. */
+  /** Every request ends here. That may also end its campaign, and send the campaign's callback. */
   protected async end(request: LocalRequest, outcome: Outcome): Promise<void> {
     const result = toResult(outcome);
     // The caller gets what it would get through Redis.
