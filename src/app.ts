@@ -302,7 +302,7 @@ export class App {
     const { celery } = this.#settings;
     const [{ Scheduler }, { SavedScheduler }] = await Promise.all([
       import('./schedule/scheduler.js'),
-      import('./schedule/saved.js'),
+      import('./schedule/saved-scheduler.js'),
     ]);
     const schedulers = [new Scheduler(this.#schedules, context), new SavedScheduler(context)];
     if (!celery) return schedulers;

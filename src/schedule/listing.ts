@@ -34,7 +34,7 @@ export interface StoredSchedule {
   firedAt?: number;
   skipped?: number;
   skippedAt?: number;
-  /** Only a saved one has it. */
+  /** Only a saved schedule has a version. */
   version?: string;
 }
 
@@ -50,7 +50,10 @@ export function encodeSpec({ timetable, call, overlap }: Schedule): string {
   } satisfies Spec);
 }
 
-/** Reads the schedules of all tasks, the next to run first. With a `limit`, it reads no more saved ones than that of each. */
+/**
+ * Reads the schedules of all tasks, the next to run first.
+ * With a `limit`, it reads at most that many saved ones from each task.
+ */
 export async function listSchedules(broker: Broker, options: unknown): Promise<ScheduleStatus[]> {
   const { limit } = checkOptions('app.schedules()', options, { limit: pageSize });
   const ofTask = async (task: string): Promise<ScheduleStatus[]> => {

@@ -3,7 +3,7 @@ import { checkTaskName } from '../batch/definition.js';
 import { OptionError } from '../batch/errors.js';
 import { priorityOf, priorityRank } from '../batch/priority.js';
 import { duration, type Seconds, timeZone } from '../batch/time.js';
-import { CallEncoder, type CallOptions, expiry, type Prepared } from '../client/call.js';
+import { CallEncoder, type CallOptions, expiry } from '../client/call.js';
 import type { TaskClient } from '../client/task-client.js';
 import { nextTick, type Timetable } from './timetable.js';
 
@@ -38,7 +38,7 @@ export interface Schedule {
   readonly task: string;
   readonly timetable: Timetable;
   readonly overlap: 'allow' | 'skip';
-  /** A schedule that flushes has none. */
+  /** A schedule that flushes makes no call. */
   readonly call: TickCall | undefined;
 }
 
@@ -47,12 +47,6 @@ export interface TickCall extends Pick<CallOptions, 'kwargs' | 'priority'> {
   args: unknown[];
   /** Seconds, or a time. */
   expires?: number | Date;
-}
-
-/** Makes the request of one tick. */
-export function requestOfTick(encoder: CallEncoder, schedule: string, call: TickCall, tickMs: number): Prepared {
-  const { args, ...options } = call;
-  return encoder.encode(args, { ...options, headers: { schedule, scheduledAt: new Date(tickMs) } });
 }
 
 /** Checks a schedule's name. */
@@ -105,6 +99,7 @@ export function defineSchedule(name: string, options: unknown, appTimezone: stri
   if (priority) call.priority = priorityOf(priority);
   if (expires !== undefined) call.expires = atMs === undefined ? Number(afterMs) / 1000 : new Date(atMs);
   // Arguments that cannot be sent are refused now, not at three in the morning.
-  requestOfTick(new CallEncoder(taskName, undefined, timezone), name, call, 0);
+  const headers = { schedule: name, scheduledAt: new Date() };
+  new CallEncoder(taskName, undefined, timezone).encode(call.args, { kwargs, headers });
   return { name, task: taskName, timetable, overlap, call: flush === undefined ? call : undefined };
 }

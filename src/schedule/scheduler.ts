@@ -1,24 +1,29 @@
-import { deferred } from '../batch/deferred.js';
+import { Pump } from '../batch/pump.js';
 import { NoReplyError } from '../broker/faults.js';
 import { CallEncoder } from '../client/call.js';
 import * as scripts from '../store/scripts.js';
 import type { Service, ServiceContext } from '../worker/worker.js';
 import { encodeSpec } from './listing.js';
-import { requestOfTick, type Schedule } from './options.js';
-import { nextTick, stepAt } from './timetable.js';
+import type { Schedule } from './options.js';
+import { requestOfTick, stepAt } from './tick.js';
+import { nextTick } from './timetable.js';
 
-const RETRY_MS = 1_000;
 // The wait after a tick that Redis did not let through.
 const REFUSED_MS = 50;
 const SWEEP_MS = 600_000;
+
+/** Repeats a step of a scheduler until it is stopped. The step gives the wait until the next. */
+export function repeat(context: ServiceContext, step: () => Promise<number>): Pump {
+  // The worker already says when Redis is away.
+  const onError = (error: unknown): unknown => error instanceof NoReplyError || context.onError(error);
+  return new Pump(async (isStopping) => (isStopping ? Infinity : step()), onError);
+}
 
 /** Fires the schedules in an app's code. Every worker runs one, and Redis lets the first of them through at each tick. */
 export class Scheduler implements Service {
   /** For each schedule that is followed, the latest time up to which its ticks were seen to have fired. */
   readonly #seenUpToMs = new Map<Schedule, number>();
-  readonly #loops: Promise<void>[] = [];
-  /** Each ends the wait of one loop. */
-  readonly #alarms = new Set<() => void>();
+  readonly #pumps: Pump[] = [];
   #isStopped = false;
 
   constructor(
@@ -27,30 +32,28 @@ export class Scheduler implements Service {
   ) {}
 
   async start(): Promise<void> {
-    // A Redis that is back may have forgotten ticks, and waits only a moment to be told of them.
+    // A Redis that has restarted may have forgotten which ticks have fired, and waits only a moment for workers to say.
     this.context.broker.connection.on('ready', this.#wakeAll);
     await this.refresh();
-    // After one lease, the workers that this one replaces have stopped vouching for their schedules.
+    // The first sweep waits for one lease, by when the workers that this one replaces no longer follow their schedules.
     const sweepsFromMs = performance.now() + this.context.leaseMs;
-    const sweep = async (): Promise<number> => Math.max(sweepsFromMs - performance.now(), 0) || this.#sweep();
-    this.#loops.push(this.#repeat(this.context.leaseMs, sweep));
+    this.#repeat(async () => Math.max(sweepsFromMs - performance.now(), 0) || this.#sweep());
   }
 
   async refresh(): Promise<void> {
     for (const schedule of this.schedules.values()) {
       if (this.#seenUpToMs.has(schedule)) continue;
       this.#seenUpToMs.set(schedule, 0);
-      // The first look is awaited, so a tick that comes just after the start is not missed.
-      const firstWaitMs = await this.#step(schedule).catch((error) => this.#retryAfter(error));
-      this.#loops.push(this.#repeat(firstWaitMs, () => this.#step(schedule)));
+      // The first look is awaited, so that a tick just after the start is not missed. If it fails, the next one says why.
+      await this.#step(schedule).catch(() => {});
+      this.#repeat(() => this.#step(schedule));
     }
   }
 
   async stop(): Promise<void> {
     this.#isStopped = true;
     this.context.broker.connection.off('ready', this.#wakeAll);
-    this.#wakeAll();
-    await Promise.all(this.#loops);
+    await Promise.all(this.#pumps.map((pump) => pump.stop()));
   }
 
   /** Fires the schedule if it is due, and gives the wait until the next look. */
@@ -80,13 +83,14 @@ export class Scheduler implements Service {
     const step = stepAt(nowMs, ifUpToMs, after);
     if (step === 'rewind') state = await look({ ifUpToMs, rewinds: true });
     if (step === 'fire') {
-      const request = call && requestOfTick(new CallEncoder(task, undefined, 'UTC'), name, call, after(ifUpToMs));
-      state = await look({ ifUpToMs, line: request?.line, rank: request?.rank });
+      const encoder = new CallEncoder(task, undefined, 'UTC');
+      state = await look({ ifUpToMs, ...(call && requestOfTick(encoder, { name, timetable, call }, ifUpToMs, nowMs)) });
     }
     const waitMs = after(state.firedUpToMs) - state.nowMs;
     return waitMs > 0 ? Math.min(waitMs + 1, leaseMs / 3) : REFUSED_MS;
   }
 
+  /** Takes the schedules that no worker has in its code any longer off the list. */
   async #sweep(): Promise<number> {
     for (const task of this.context.taskNames()) {
       const inCode = [...this.schedules.values()].filter((schedule) => schedule.task === task).map(({ name }) => name);
@@ -95,25 +99,11 @@ export class Scheduler implements Service {
     return SWEEP_MS;
   }
 
-  async #repeat(firstWaitMs: number, step: () => Promise<number>): Promise<void> {
-    for (let waitMs = firstWaitMs; !this.#isStopped; ) {
-      const { promise, resolve } = deferred();
-      const timer = setTimeout(resolve, waitMs);
-      this.#alarms.add(resolve);
-      await promise;
-      this.#alarms.delete(resolve);
-      clearTimeout(timer);
-      if (!this.#isStopped) waitMs = await step().catch((error) => this.#retryAfter(error));
-    }
+  #repeat(step: () => Promise<number>): void {
+    if (!this.#isStopped) this.#pumps.push(repeat(this.context, step));
   }
 
   readonly #wakeAll = (): void => {
-    for (const alarm of this.#alarms) alarm();
+    for (const pump of this.#pumps) pump.wake();
   };
-
-  #retryAfter(error: unknown): number {
-    // The worker already says when Redis is away.
-    if (!(error instanceof NoReplyError)) this.context.onError(error);
-    return RETRY_MS;
-  }
 }

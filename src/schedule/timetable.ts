@@ -33,18 +33,20 @@ export function nextTick(timetable: Timetable, afterMs: number, seed: string): n
   return next(Math.floor(afterMs), nextMatch, offsetAt);
 }
 
-/**
- * What to do now about a schedule whose ticks have fired up to a time. Ticks that were missed make one run.
- * @param after Gives the first tick after a time.
- */
-export function stepAt(nowMs: number, firedUpToMs: number, after: (ms: number) => number): 'fire' | 'rewind' | 'wait' {
-  if (after(firedUpToMs) <= nowMs) return 'fire';
-  // Redis's clock has stepped back over several ticks. The schedule goes on, and does not wait for the clock to catch
-  // up. A step over one tick is waited out, so a daily job does not run twice.
-  return firedUpToMs > nowMs && after(after(nowMs)) <= firedUpToMs ? 'rewind' : 'wait';
+/** The last tick up to `nowMs`, given a tick that is no later than that. */
+export function lastTick(timetable: Timetable, tickMs: number, nowMs: number, seed: string): number {
+  let [lastMs, boundMs] = [tickMs, nowMs];
+  // A search by halves, since there may be millions of ticks in between. No tick lies after `boundMs`, up to `nowMs`.
+  while (nextTick(timetable, lastMs, seed) <= boundMs) {
+    const middleMs = Math.floor((lastMs + boundMs) / 2);
+    const laterMs = nextTick(timetable, middleMs, seed);
+    if (laterMs <= boundMs) lastMs = laterMs;
+    else boundMs = middleMs;
+  }
+  return lastMs;
 }
 
-/** What runs every hour ticks whenever the clocks show a match: 25 times on the long day, and 23 on the short. */
+/** For an expression that matches every hour. It ticks whenever the clocks show a match, also in a repeated hour. */
 function nextOfEveryHour(afterMs: number, nextMatch: NextMatch, offsetAt: OffsetAt): number {
   for (let fromMs = afterMs; ; ) {
     const offsetMs = offsetAt(fromMs + 1);
@@ -57,7 +59,7 @@ function nextOfEveryHour(afterMs: number, nextMatch: NextMatch, offsetAt: Offset
   }
 }
 
-/** What runs at set hours ticks when the clocks first reach a match, whether they show it or jump over it. */
+/** For an expression with set hours. It ticks when the clocks first reach a match, even if they jump over it. */
 function nextOfSetHours(afterMs: number, nextMatch: NextMatch, offsetAt: OffsetAt): number {
   // If the clocks have just gone back, they have already reached a later time than they show.
   const lastChangeMs = changeWithin(afterMs - DAY_MS, afterMs, offsetAt);

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { HOUR_MS, shiftClock, startTask } from '../engine/support.js';
-import { gate, keysOf, makeApp, range, useRedis } from '../support/harness.js';
+import { gate, keysOf, makeApp, range, startWorker, useRedis } from '../support/harness.js';
 
 const redis = useRedis();
 
@@ -123,6 +123,27 @@ describe.each([
     await expect.poll(() => ticks.length).toBeGreaterThan(1);
     expect(Number(ticks[1])).toBeGreaterThan(Number(lastSkip) - 1);
     expect(overlap).toBe('skip');
+  });
+
+  test.each([
+    ['runs if the last of them is recent', 0.5, { succeeded: 1, revoked: 0 }],
+    ['expires if even the last is too old', 2, { succeeded: 0, revoked: 1 }],
+  ])('with expires, the run for missed ticks %s', async (_, lateHours, expected) => {
+    const DAY_MS = 24 * HOUR_MS;
+    const app = makeApp(redis);
+    const ended = { succeeded: 0, revoked: 0 };
+    app.task('task', {}, () => void ended.succeeded++);
+    app.on('requestRevoked', () => ended.revoked++);
+    const midnightMs = Math.ceil(Date.now() / DAY_MS) * DAY_MS;
+    const setClockTo = (atMs) => shiftClock(redis, atMs - Date.now());
+    await setClockTo(midnightMs + HOUR_MS);
+    await define(app, { task: 'task', cron: '0 0 * * *', expires: 3600 });
+    await (await startWorker(app)).stop();
+
+    await setClockTo(midnightMs + 5 * DAY_MS + lateHours * HOUR_MS);
+    await startWorker(app);
+
+    await expect.poll(() => ended).toEqual(expected);
   });
 
   test.each([
