@@ -72,7 +72,7 @@ const NO_BACKEND = "Results live in the broker's Redis, so that they are written
 const HINTS = { backend: NO_BACKEND, result_backend: NO_BACKEND, connection: 'Did you mean "broker"?' };
 
 /** Checks the options that may be changed after an app is made. */
-export function overrides(options: unknown): Omit<ConfigureOptions, 'broker'> & { address: Address | undefined } {
+export function checkConfigure(options: unknown): Omit<ConfigureOptions, 'broker'> & { address: Address | undefined } {
   const checks = { broker: CHECKS.broker, logger: CHECKS.logger, defaultLogger: CHECKS.logger };
   const { broker, ...loggers } = checkOptions('app.configure()', options, checks);
   return { address: broker === undefined ? undefined : parseAddress(broker), ...loggers };

@@ -1,5 +1,11 @@
 import type { StandardSchemaV1 } from '@standard-schema/spec';
-import { type AppOptions, type AppSettings, appSettings, type ConfigureOptions, overrides } from './app-options.js';
+import {
+  type AppOptions,
+  type AppSettings,
+  appSettings,
+  type ConfigureOptions,
+  checkConfigure,
+} from './app-options.js';
 import { checkValue } from './batch/check.js';
 import { checkTaskName, type Definition, defineBatches, defineTask } from './batch/definition.js';
 import { ClosedError, OptionError } from './batch/errors.js';
@@ -10,15 +16,13 @@ import type { Schema, SchemaInputs, SchemaOutputs } from './batch/schema.js';
 import type { CallOptions } from './client/call.js';
 import { CloseHooks } from './client/close-hooks.js';
 import { Limit } from './client/limit.js';
-import { EagerTransport } from './client/local/eager.js';
-import { RecordTransport } from './client/local/record.js';
 import { type Drained, Recording } from './client/local/recording.js';
 import { AppMiddleware, type Middleware } from './client/middleware.js';
 import { PendingCalls } from './client/pending-calls.js';
 import type { AsyncResult } from './client/results.js';
 import { TaskClient, type TaskContext } from './client/task-client.js';
 import { Batches, type BatchHandler, Task, type TaskFunction } from './client/tasks.js';
-import { RedisTransport, type Transport } from './client/transport.js';
+import { Transports } from './client/transports.js';
 import type { ScheduleStatus } from './schedule/listing.js';
 import { checkScheduleName, defineSchedule, type Schedule, type ScheduleOptions } from './schedule/options.js';
 import { Broker } from './store/broker.js';
@@ -40,9 +44,9 @@ export class App {
   readonly #settings: AppSettings;
   readonly #broker: Broker | undefined;
   readonly #recording: Recording | undefined;
+  readonly #transports: Transports;
   readonly #definitions = new Map<string, Definition>();
   readonly #clients = new Map<string, TaskClient>();
-  readonly #transports = new Map<string, Transport>();
   readonly #limits = new Map<string, Limit>();
   readonly #schedules = new Map<string, Schedule>();
   readonly #workers = new Set<Worker>();
@@ -51,8 +55,9 @@ export class App {
   readonly #middleware = new AppMiddleware();
   readonly #closeHooks = new CloseHooks();
   readonly #logger: AppLogger;
-  #isClosed = false;
+  /** Set when `close()` is called. Handlers and `onClose()` functions may still use the app until `#isClosed`. */
   #closing: Promise<void> | undefined;
+  #isClosed = false;
 
   constructor(options: AppOptions = {}) {
     const settings = appSettings(options);
@@ -61,6 +66,13 @@ export class App {
     this.#broker =
       settings.mode === 'redis' ? new Broker(settings.address, { ...settings, logger: this.#logger }) : undefined;
     this.#recording = settings.mode === 'record' ? new Recording() : undefined;
+    this.#transports = new Transports({
+      broker: this.#broker,
+      recording: this.#recording,
+      definitions: this.#definitions,
+      logger: this.#logger,
+      pending: this.#pending,
+    });
     Object.defineProperty(this, BRAND, { value: true });
   }
 
@@ -79,7 +91,7 @@ export class App {
    * changed only before the app first uses Redis.
    */
   configure(options: ConfigureOptions): void {
-    const { address, logger, defaultLogger } = overrides(options);
+    const { address, logger, defaultLogger } = checkConfigure(options);
     if (address) this.#broker?.moveTo(address);
     if (logger) this.#logger.own = logger;
     if (defaultLogger) this.#logger.fallback = defaultLogger;
@@ -163,8 +175,7 @@ export class App {
 
   /** The names of the tasks that are defined here, or were ever called or served through this Redis, in order. */
   async taskNames(): Promise<string[]> {
-    const stored = this.#broker ? await this.#pending.track(this.#broker.taskNames()) : [];
-    return [...new Set([...this.#definitions.keys(), ...stored])].sort();
+    return this.#namesOf(this.#definitions, this.#broker?.taskNames());
   }
 
   /** Defines a limit that tasks share. Give it to each as its `rateLimit`. */
@@ -184,8 +195,7 @@ export class App {
 
   /** The names of the shared limits that are defined here, or were ever served or set through this Redis, in order. */
   async limitNames(): Promise<string[]> {
-    const stored = this.#broker ? await this.#pending.track(this.#broker.limitNames()) : [];
-    return [...new Set([...this.#limits.keys(), ...stored])].sort();
+    return this.#namesOf(this.#limits, this.#broker?.limitNames());
   }
 
   /** Sends a request to a task by its name. */
@@ -239,6 +249,7 @@ export class App {
   /** Makes a worker. It does nothing until `start()`. */
   worker(options: WorkerOptions = {}): Worker {
     const settings = workerSettings(options);
+    if (this.#closing) throw new ClosedError('the app is closed. Make a new App to start a worker again.');
     const worker: Worker = new Worker(
       {
         broker: this.#requireBroker('a worker'),
@@ -287,17 +298,17 @@ export class App {
   async #close(): Promise<void> {
     // Workers stop first, since their handlers may still send requests.
     await Promise.all([...this.#workers].map((worker) => worker.stop()));
-    // A call may still be reading from what a hook closes, and a hook may make calls of its own.
+    // Calls end before the `onClose()` functions run, since a `delayMany()` may be reading from what those close.
     await this.#pending.finish(this.#settings.sendTimeoutMs);
+    // Those functions may make calls of their own.
     if (await this.#closeHooks.run()) await this.#pending.finish(this.#settings.sendTimeoutMs);
-    await Promise.all([...this.#transports.values()].map((transport) => transport.drain()));
-    for (const transport of this.#transports.values()) transport.close();
+    await this.#transports.close();
     this.#broker?.close();
     this.#isClosed = true;
     this.#closeHooks.rethrow();
   }
 
-  /** Each is loaded here, so a program that starts no worker pays nothing for them. */
+  /** What runs beside a worker's batches. It is loaded only here, so a program with no worker pays nothing for it. */
   async #services(context: ServiceContext): Promise<Service[]> {
     const { celery } = this.#settings;
     const [{ Scheduler }, { SavedScheduler }] = await Promise.all([
@@ -308,6 +319,12 @@ export class App {
     if (!celery) return schedulers;
     const { CeleryService } = await import('./celery/service.js');
     return [...schedulers, new CeleryService(celery, this.#definitions, context)];
+  }
+
+  /** Joins the names that are defined here with those that Redis lists, in order. */
+  async #namesOf(defined: ReadonlyMap<string, unknown>, listed: Promise<string[]> | undefined): Promise<string[]> {
+    const stored = listed ? await this.#pending.track(listed) : [];
+    return [...new Set([...defined.keys(), ...stored])].sort();
   }
 
   #refreshWorkers(): void {
@@ -327,11 +344,10 @@ export class App {
 
   #contextOf(name: string): TaskContext {
     const { timezone, resultExpiresMs } = this.#settings;
-    const transport = this.#transportOf(name);
     return {
       broker: this.#broker,
-      transport,
-      recorder: transport instanceof RecordTransport ? transport : undefined,
+      transport: this.#transports.of(name),
+      recorder: this.#transports.recorderOf(name),
       timezone,
       resultExpiresMs,
       logger: this.#logger,
@@ -341,21 +357,8 @@ export class App {
     };
   }
 
-  readonly #transportOf = (name: string): Transport => {
-    const transport = this.#transports.get(name) ?? this.#newTransport(name);
-    this.#transports.set(name, transport);
-    return transport;
-  };
-
-  #newTransport(taskName: string): Transport {
-    if (this.#broker) return new RedisTransport(this.#broker, taskName);
-    const find = (): Definition | undefined => this.#definitions.get(taskName);
-    const host = { taskName, find, logger: this.#logger, pending: this.#pending, transportOf: this.#transportOf };
-    return this.#recording ? new RecordTransport(host, this.#recording) : new EagerTransport(host);
-  }
-
   #requireBroker(use: string): Broker {
-    if (this.#closing) throw new ClosedError('the app is closed. Make a new App to use Redis again.');
+    if (this.#isClosed) throw new ClosedError('the app is closed. Make a new App to use Redis again.');
     if (!this.#broker) throw new OptionError(`App: ${use} needs Redis, and this app is eager or records.`);
     return this.#broker;
   }

@@ -50,6 +50,28 @@ test('calls from a function are stored, even if it does not await them and middl
   expect(await makeApp(redis).taskNamed('task').stats()).toMatchObject({ waiting: 2 });
 });
 
+test('a running handler and a function may still save and remove schedules, but not start a worker', async () => {
+  const app = makeApp(redis);
+  const [started, closing] = [gate(), gate()];
+  const task = app.task('task', {}, async () => {
+    started.open();
+    await closing.opened;
+    for (const name of ['kept', 'removed']) await app.saveSchedule(name, { task: 'other', every: 600 });
+  });
+  app.onClose(() => app.removeSchedule('removed'));
+  app.onClose(() => expect(() => app.worker()).toThrow(ClosedError));
+  await startWorker(app, { shutdownTimeout: 30 });
+  await task.delay();
+  await started.opened;
+
+  const closed = app.close();
+  closing.open();
+  await closed;
+
+  expect(await makeApp(redis).schedules()).toMatchObject([{ name: 'kept' }]);
+  await expect(app.schedules()).rejects.toThrow(ClosedError);
+});
+
 test('a function that fails stops no other, and close() rejects once the app is closed', async () => {
   const app = new App({ broker: redis.url, prefix: testPrefix() });
   const [error, other] = [new Error('no database'), vi.fn()];
