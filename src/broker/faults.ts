@@ -26,13 +26,13 @@ const BAD_CREDENTIALS = /^(WRONGPASS|NOAUTH)/;
 const TLS_FAILURE = /CERT|CRL|SELF_SIGNED|UNABLE_TO_|INVALID_(CA|PURPOSE)|PATH_LENGTH|ERR_(O?SSL|TLS)|^EPROTO$/;
 const UNKNOWN_AUTHORITY = /SELF_SIGNED|UNABLE_TO_(GET_ISSUER|VERIFY_LEAF)/;
 
-/** Whether the same command may succeed in a moment. Anything but an answer from Redis is a fault of the link. */
+/** Whether the same command may succeed in a moment. That is so for every fault of the connection. */
 export function isPassing(error: unknown): boolean {
   if (error instanceof SheafError) return false;
   return !isRefusal(error) || PASSING_REFUSAL.test(error.message);
 }
 
-/** Whether Redis itself gave the reason, so that the link is sound. */
+/** Whether Redis itself gave the reason, which shows that the connection works. */
 export function isFromRedis(error: unknown): error is Error {
   return isRefusal(error) || error instanceof ReplicationError;
 }
@@ -42,7 +42,7 @@ export function leavesDoubt(error: unknown): boolean {
   return !(isRefusal(error) || error instanceof UnsentError);
 }
 
-/** Turns a refusal from Redis into an error that says what to do. ioredis's own holds the command's arguments. */
+/** Turns a refusal from Redis into an error that says what to do. It drops ioredis's error, which quotes the arguments. */
 export function explainRefusal(error: unknown, label: string): SheafError {
   if (error instanceof SheafError) return error;
   const cause = new Error(withoutArguments((error as Error).message));

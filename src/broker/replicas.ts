@@ -1,7 +1,7 @@
 import type { Redis } from 'ioredis';
 import { ReplicationError } from './faults.js';
 
-// WAIT holds up the whole connection, so it gives way well before the link would be taken for silent.
+// WAIT holds up the whole connection, so it must time out well before the connection would be taken for dead.
 const REPLICA_WAIT_MS = 1_000;
 
 // From Redis 7.2, WAIT passes at once on a socket that has written nothing, as when a resend finds its work done.
@@ -12,8 +12,8 @@ const MARK = "#!lua flags=allow-oom\nredis.call('SET', KEYS[1], '') redis.call('
 const upcoming = new WeakMap<Redis, Promise<void>>();
 
 /**
- * Resolves once `count` replicas have all that `server` has done so far. Call it as a reply comes in: WAIT speaks only
- * of its own socket, which cannot be replaced within that turn. Replies that come in together share one.
+ * Resolves once `count` replicas have all that `server` has done so far. WAIT covers only the writes of its own socket,
+ * so call this in the turn in which a reply arrives, before that socket can be replaced. Calls in one turn share a WAIT.
  * @param spareKey An unused key that belongs on this server.
  */
 export function waitForReplicas(server: Redis, spareKey: string, count: number): Promise<void> {

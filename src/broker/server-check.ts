@@ -9,7 +9,7 @@ import { explainRefusal, isFromRedis, isPassing } from './faults.js';
 export interface Need {
   /** Ends the sentence "Sheaf needs …". */
   readonly what: string;
-  /** If the server refuses that need, it refuses this one for the same reason, and only that one is named. */
+  /** A more basic need. If the server refuses both, the error names only the basic one. */
   readonly restsOn?: Need;
   /** @param hashTag Puts a key on this server. */
   readonly attempt: (server: Redis, hashTag: string) => Promise<unknown>;
@@ -104,7 +104,7 @@ function checkInfo(info: string, client: Client, label: string, allowEviction: b
   }
 }
 
-// Managed services block CONFIG, and an ACL may block even this.
+// Sheaf reads INFO because managed services block CONFIG. An ACL may block INFO too.
 async function readInfo(server: Redis): Promise<string | undefined> {
   try {
     return await server.info();
@@ -131,7 +131,7 @@ async function tryNeeds(
   return lacks.length > 0 ? new ConnectError(lacks.join('\n')) : undefined;
 }
 
-/** Why a server will not run a command. A failover or a moving slot is no such reason, and a broken link rejects. */
+/** The server's lasting refusal of a command, if any. A failover or a moving slot is not one. A lost connection rejects. */
 async function refusalOf(reply: Promise<unknown>): Promise<Error | undefined> {
   try {
     await reply;

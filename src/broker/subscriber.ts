@@ -3,7 +3,7 @@ import type { Address } from './address.js';
 import { anyServer, type Client } from './client.js';
 import { Connection } from './connection.js';
 
-/** Hears one channel. It is called with nothing whenever messages may have been missed. */
+/** Hears one channel. It is called with no message whenever messages may have been missed. */
 export type Listener = (message?: string) => void;
 
 const PROBE_MS = 5_000;
@@ -26,10 +26,10 @@ export class Subscriber {
     this.#connection.moveTo(address);
   }
 
-  /** Adds a listener to a channel. If this rejects, it is tried again until the listener is forgotten. */
+  /** Adds a listener to a channel. Even if this rejects, the subscription is retried until `forget()`. */
   async listen(channel: string, listener: Listener): Promise<void> {
     this.#listeners.set(channel, (this.#listeners.get(channel) ?? new Set<Listener>()).add(listener));
-    // A silent link is noticed only while it owes a reply.
+    // A dead connection is noticed only when a command gets no reply, so one is sent now and then.
     this.#prober ??= setInterval(() => this.#renew(), PROBE_MS).unref();
     await this.#connection.request((client) => this.#serverIn(client).subscribe(channel));
     listener();
@@ -49,7 +49,7 @@ export class Subscriber {
     this.#connection.close();
   }
 
-  // ioredis's own subscriber for a Cluster hides its socket, and reconnects with no pause.
+  // Sheaf picks a node itself, since ioredis's subscriber for a Cluster hides its socket, and reconnects with no pause.
   #serverIn(client: Client): Redis {
     if (this.#server) return this.#server;
     const server = anyServer(client);

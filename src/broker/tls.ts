@@ -4,9 +4,9 @@ import { AbstractConnector, type Redis, type RedisOptions, SentinelConnector } f
 import { hostAndPort } from './address.js';
 import { explainTls, type TlsError } from './faults.js';
 
-// Node sends no server name (SNI) unasked, and hosted services route by it. ioredis gives every Cluster node, and every
-// Sentinel, the same TLS options, and reports a failed handshake with one as "Connection is closed". The connectors
-// here send each server its own name, and keep the reason for a failure.
+// Hosted services route by the TLS server name (SNI), which Node sends only if it is given one. ioredis gives every
+// Cluster node and every Sentinel the same TLS options, and reports a failed handshake as "Connection is closed". The
+// connectors here send each server its own name, and keep the reason for a failure.
 
 /** Why TLS failed, for each "host:port" whose latest connection ended that way. */
 export type TlsFailures = Map<string, TlsError>;

@@ -21,7 +21,7 @@ export class CloseHooks {
     this.#hooks.push(checkValue('app.onClose()', 'its argument', hook, aFunction));
   }
 
-  /** Awaits each in turn, the last added first, and gives whether there were any. One that fails stops no other. */
+  /** Awaits each hook in turn, the last added first, even if some fail. Gives whether there were any. */
   async run(): Promise<boolean> {
     const hasAny = this.#hooks.length > 0;
     for (let hook = this.#hooks.pop(); hook; hook = this.#hooks.pop()) {

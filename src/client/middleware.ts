@@ -35,18 +35,18 @@ const hasHooks = is<Middleware>('an object with send(), batch() or both', (value
   return hooks.length > 0 && hooks.every((hook) => typeof hook === 'function');
 });
 
-/** Whose calls are being sent. */
+/** The task, and the campaign if any, that a call is sent to. */
 interface Destination {
   readonly task: string;
   readonly campaign?: string;
   readonly encoder: CallEncoder;
 }
 
-/** The middleware of an app. Calls and handlers take a longer way only once there is some. */
+/** The middleware of an app. Until some is added, calls and handlers skip this class, and so pay nothing for it. */
 export class AppMiddleware {
   send: readonly SendMiddleware[] | undefined;
   batch: readonly BatchMiddleware[] = [];
-  /** The handlers that run bare, until there is batch middleware. */
+  /** Each wraps the handler of one task. They are called when the first batch middleware is added. */
   readonly #toWrap: (() => void)[] = [];
 
   add(given: unknown): void {
@@ -63,7 +63,7 @@ export class AppMiddleware {
     else this.#toWrap.push(wrap);
   }
 
-  /** Passes a call through the `send` middleware, and gives what they make of it to `deliver`. */
+  /** Passes a call through the `send` middleware, and gives the call, as they have changed it, to `deliver`. */
   async sendThrough<Sent extends SentCall>(
     { task, campaign, encoder }: Destination,
     args: unknown[],
@@ -93,7 +93,7 @@ export class AppMiddleware {
   }
 }
 
-/** Anything but a plain object is left for the encoder to refuse. */
+/** Whether headers are `{}`. Any other kind of value counts as not empty, so that the encoder refuses it. */
 function isEmpty(headers: object | undefined): boolean {
   return headers?.constructor === Object && Object.keys(headers).length === 0;
 }

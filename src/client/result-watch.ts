@@ -12,22 +12,26 @@ interface Wait {
   watchers: Watcher[];
   /** Redis's era when it was last seen to hold the request. */
   heldIn?: number;
+  /** Once Redis has started a new era: until when an unknown id is not yet taken to be lost. */
   unsureUntilMs?: number;
 }
 
+// Notifications can be lost, so the awaited results are also read this often.
 const POLL_MS = 3_000;
+// The time that workers get to tell a restarted Redis which requests they are running.
 const NEW_ERA_MS = 5_000;
 // A poll reads every awaited result, so a very large wait is polled less often.
 const IDS_PER_POLL = 20_000;
 
 /** Follows the results of one task for any number of waiting calls, over the app's two connections. */
 export class ResultWatch {
-  /** By id, under the group that a notification names. */
+  /** The wait for each id, by result group, since a notification names a group and not its ids. */
   readonly #groups = new Map<string, Map<string, Wait>>();
   /** Ids whose results may have changed. */
   readonly #stale = new Set<string>();
   #isReading = false;
   #poller: NodeJS.Timeout | undefined;
+  /** How many more ids polls may read. After a large poll it is below 0, and polls are skipped until it recovers. */
   #pollCredit = 0;
 
   constructor(
@@ -43,7 +47,7 @@ export class ResultWatch {
       if (!group.get(id)?.watchers.push(watcher)) group.set(id, { watchers: [watcher] });
       this.#stale.add(id);
     }
-    // This may open the connection that wakes the app's workers.
+    // This may open the connection that also wakes the app's workers, which must not get this caller's async context.
     this.#poller ??= outsideCaller(() => this.#listen());
     void this.#read();
     return () => {
@@ -104,14 +108,14 @@ export class ResultWatch {
     } else if (result.stage !== 'unknown') {
       wait.heldIn = era ?? wait.heldIn;
     } else if (era !== undefined && this.#isSureOf(wait, era)) {
-      // An own id that was never seen may be yet to be sent.
+      // A caller's own id that Redis was never seen to hold may not have been sent yet, so its wait goes on.
       for (const watcher of this.#remove(id, ({ wereAccepted }) => wereAccepted || wait.heldIn !== undefined)) {
         watcher.onEnd(id, { state: 'EXPIRED', error: this.#expired(id) });
       }
     }
   }
 
-  /** In a new era, a worker may be running a request that Redis has lost, and needs a moment to tell Redis so. */
+  /** Whether an unknown request is really gone. In a new era, Redis may have lost one that a worker is still running. */
   #isSureOf(wait: Wait, era: number): boolean {
     if ((wait.heldIn ?? era) === era) return true;
     wait.unsureUntilMs ??= performance.now() + NEW_ERA_MS;

@@ -21,7 +21,7 @@ export interface ResultSource {
   readonly where: string;
   readonly transport: Transport;
   readonly pending: PendingCalls;
-  /** Unknown for a task that is known only by name. */
+  /** Undefined if the task is not defined in this process. */
   readonly ignoreResult: boolean | undefined;
   /** Redis is known to have accepted the requests, so one that it does not know has ended. */
   readonly wereAccepted: boolean;
@@ -38,7 +38,7 @@ const CHECKS = {
   signal: is<AbortSignal>('an AbortSignal', (value) => value instanceof AbortSignal),
 };
 
-/** The source for requests whose call set `ignoreResult`, or did not. */
+/** Applies a call's own `ignoreResult`, if it gave one, in place of the task's. */
 export function overriding(source: ResultSource, ignoreResult: boolean | undefined): ResultSource {
   return ignoreResult === undefined ? source : { ...source, ignoreResult };
 }
@@ -86,9 +86,9 @@ export async function waitForResults(
 
 /** Something to wait for. */
 interface Awaited<Value> {
-  /** It gives the way to stop. */
+  /** Starts waiting, and gives a function that stops it. */
   start(resolve: (value: Value) => void, reject: (error: unknown) => void): () => void;
-  /** The message for a time-out. An answer that is already on its way arrives first, so `timeout: 0` is of use. */
+  /** Gives the message for a time-out. It asks Redis, so with `timeout: 0` a stored result still arrives first. */
   explain(seconds: number): Promise<string>;
 }
 
