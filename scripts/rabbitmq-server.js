@@ -1,9 +1,9 @@
 // Starts a private RabbitMQ node for tests, examples and benchmarks.
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { existsSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
-import { tmpdir } from 'node:os';
+import { existsSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { PrivateServer } from './private-server.js';
 import { freePort } from './redis-server.js';
 
 // Debian's program on PATH is a wrapper that runs the system's node, as another user.
@@ -14,27 +14,23 @@ export const rabbitIsMissing = existsSync(PROGRAM)
   ? undefined
   : "this needs RabbitMQ: Debian's rabbitmq-server, or the path of that program in SHEAF_RABBITMQ_SERVER";
 
-const running = new Set();
-process.on('exit', () => {
-  for (const node of running) node.discard();
-});
-
 /** A node with its own port mapper, on free loopback ports, with its files in a temporary folder. */
-class RabbitNode {
-  dir = mkdtempSync(join(tmpdir(), 'sheaf-rabbitmq-'));
+class RabbitNode extends PrivateServer {
   port = 0;
   /** Another free port, for TLS. */
   sparePort = 0;
   #env = {};
   #epmd;
-  #child;
+
+  constructor() {
+    super('RabbitMQ');
+  }
 
   get url() {
     return `amqp://127.0.0.1:${this.port}`;
   }
 
   async prepare(configure) {
-    running.add(this);
     const [port, sparePort, distPort, epmdPort] = await Promise.all([freePort(), freePort(), freePort(), freePort()]);
     Object.assign(this, { port, sparePort });
     const file = (name, text) => {
@@ -66,39 +62,12 @@ class RabbitNode {
 
   /** Starts it, or starts it again with the same ports and files. */
   async start() {
-    const child = spawn(PROGRAM, [], { cwd: this.dir, env: this.#env, stdio: ['ignore', 'pipe', 'pipe'] });
-    this.#child = child;
-    await new Promise((resolve, reject) => {
-      let log = '';
-      const read = (chunk) => {
-        log = log.slice(-4000) + chunk;
-        if (log.includes('Server startup complete')) resolve();
-      };
-      child.stdout.on('data', read);
-      child.stderr.on('data', read);
-      child.on('close', () => reject(new Error(`RabbitMQ did not start:\n${log}`)));
-    });
-  }
-
-  /** Ends the node, and keeps its files. */
-  async kill(signal = 'SIGKILL') {
-    if (this.#child.exitCode !== null || this.#child.signalCode !== null) return;
-    const exited = once(this.#child, 'exit');
-    this.#child.kill(signal);
-    await exited;
-  }
-
-  /** Ends the node, and removes its files. */
-  async stop() {
-    await this.kill();
-    this.discard();
+    await this.launch(PROGRAM, [], /Server startup complete/, { cwd: this.dir, env: this.#env });
   }
 
   discard() {
-    running.delete(this);
-    this.#child?.kill('SIGKILL');
     this.#epmd?.kill('SIGKILL');
-    rmSync(this.dir, { recursive: true, force: true, maxRetries: 3 });
+    super.discard();
   }
 }
 

@@ -1,10 +1,8 @@
 // Starts a private Redis for tests, examples and benchmarks.
-import { spawn, spawnSync } from 'node:child_process';
+import { spawnSync } from 'node:child_process';
 import { once } from 'node:events';
-import { mkdtempSync, rmSync } from 'node:fs';
 import { createServer } from 'node:net';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
+import { PrivateServer } from './private-server.js';
 
 /** The server program on PATH, or the one that SHEAF_REDIS_SERVER names. */
 export function findRedisServer() {
@@ -26,22 +24,17 @@ export async function freePort() {
   return port;
 }
 
-const running = new Set();
-process.on('exit', () => {
-  for (const server of running) server.discard();
-});
+let found;
 
 /** A Redis on a free loopback port, with its files in a temporary folder. */
-class RedisServer {
-  dir = mkdtempSync(join(tmpdir(), 'sheaf-redis-'));
+class RedisServer extends PrivateServer {
   port;
   /** Another free port, for a Cluster's bus. */
   sparePort;
-  child;
 
   constructor(argsFor) {
+    super('Redis');
     this.argsFor = argsFor;
-    running.add(this);
   }
 
   get url() {
@@ -50,47 +43,15 @@ class RedisServer {
 
   /** Starts it, or starts it again with the same port and files. */
   async start() {
-    const found = findRedisServer();
+    found ??= findRedisServer();
     if (!found) throw new Error('no redis-server or valkey-server is on PATH. Run `npm run setup`.');
     const args = this.argsFor(this);
     // A configuration file, which a Sentinel needs, must come first.
     const file = args[0]?.startsWith('--') === false ? args.splice(0, 1) : [];
     const defaults = ['--port', this.port, '--bind', '127.0.0.1', '--dir', this.dir];
     if (!args.includes('--sentinel')) defaults.push('--save', '');
-    const child = spawn(found.program, [...file, ...defaults, ...args].map(String), {
-      stdio: ['ignore', 'pipe', 'pipe'],
-    });
-    this.child = child;
-    await new Promise((resolve, reject) => {
-      let log = '';
-      const read = (chunk) => {
-        log = log.slice(-2000) + chunk;
-        if (/ready to accept connections|Sentinel ID is/i.test(log)) resolve();
-      };
-      child.stdout.on('data', read);
-      child.stderr.on('data', read);
-      child.on('close', () => reject(new Error(`Redis did not start:\n${log}`)));
-    });
-  }
-
-  /** Ends the process, and keeps its files. */
-  async kill(signal = 'SIGKILL') {
-    if (this.child.exitCode !== null || this.child.signalCode !== null) return;
-    const exited = once(this.child, 'exit');
-    this.child.kill(signal);
-    await exited;
-  }
-
-  /** Ends the process, and removes its files. */
-  async stop() {
-    await this.kill();
-    this.discard();
-  }
-
-  discard() {
-    running.delete(this);
-    this.child?.kill('SIGKILL');
-    rmSync(this.dir, { recursive: true, force: true, maxRetries: 3 });
+    const ready = /ready to accept connections|Sentinel ID is/i;
+    await this.launch(found.program, [...file, ...defaults, ...args].map(String), ready);
   }
 }
 
