@@ -1,12 +1,11 @@
 import { CampaignError } from 'sheaf';
 import { describe, expect, test } from 'vitest';
-import { HOUR_MS, shiftClock, untilCalled, untilEmpty } from '../engine/support.js';
+import { HOUR_MS, shiftClock, untilEmpty } from '../engine/support.js';
 import { setClock } from '../support/clock.js';
-import { baseOf, gate, keysOf, makeApp, range, useRedis } from '../support/harness.js';
+import { baseOf, gate, keysOf, range, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
-import { ownProxy, ownRedis } from '../support/servers.js';
 import { caller, echo, makeProxy, startWitness } from '../worker-faults/stage.js';
-import { BUFFERS, ended, REPORTS, resultsOf, sorted, startReports, startTask, toCall, withId } from './support.js';
+import { delivered, ended, outcomesOf, REPORTS, sealed, sorted, startReports, toCall } from './support.js';
 
 const redis = useRedis();
 
@@ -19,24 +18,6 @@ const KEYINGS = [
   ['under a key', true],
 ];
 const keysIf = (isKeyed) => (isKeyed ? { groupBy: () => 'key' } : {});
-
-/** A sealed campaign of the values from 0, which reports when it ends. */
-async function sealed(server, count) {
-  const task = caller(server);
-  const spring = task.campaign('spring', REPORTS);
-  await spring.add(range(count), withId);
-  await spring.seal();
-  return { task, spring };
-}
-
-/** The endings that were reported, once the outbox has none left to deliver. */
-async function delivered(reports, server = redis) {
-  await expect.poll(() => keysOf(server, 'task')).not.toContain('callbacks');
-  return reports.endings();
-}
-
-/** Each request's value if it has succeeded, and otherwise its error's name. */
-const outcomesOf = async (campaign) => (await resultsOf(campaign)).map(({ value, error }) => error?.name ?? value);
 
 describe.each(KEYINGS)('%s', (_, isKeyed) => {
   /** Lets a worker run 10 requests in fives. It dies in the last batch, once 2 of that are checkpointed. */
@@ -62,14 +43,14 @@ describe.each(KEYINGS)('%s', (_, isKeyed) => {
     const { spring, reports, runs } = await dieInLastBatch({ flushEvery: 5 });
     expect(runs).toEqual(range(10));
     expect(await outcomesOf(spring)).toEqual([...range(7), ...Array(3).fill('WorkerLostError')]);
-    expect(await delivered(reports)).toMatchObject([{ state: 'finished', round: 1, ...ended(7, 3) }]);
+    expect(await delivered(reports, redis)).toMatchObject([{ state: 'finished', round: 1, ...ended(7, 3) }]);
   });
 
   test('with acksLate, requests that run twice after a death are counted once', async () => {
     const { spring, reports, runs } = await dieInLastBatch({ flushEvery: 5, flushInterval: 600, acksLate: true });
     expect(runs).toEqual([...range(10), 7, 8, 9]);
     expect(await outcomesOf(spring)).toEqual(range(10));
-    expect(await delivered(reports)).toMatchObject([{ state: 'finished', round: 1, ...ended(10) }]);
+    expect(await delivered(reports, redis)).toMatchObject([{ state: 'finished', round: 1, ...ended(10) }]);
   });
 
   test('a worker that is killed as it settles the last request leaves one callback', async () => {
@@ -92,7 +73,7 @@ describe.each(KEYINGS)('%s', (_, isKeyed) => {
     expect(await reports.endings()).toEqual([]);
 
     await startWitness(redis, keysIf(isKeyed));
-    expect(await delivered(reports)).toMatchObject([{ state: 'finished', round: 1, ...ended(3) }]);
+    expect(await delivered(reports, redis)).toMatchObject([{ state: 'finished', round: 1, ...ended(3) }]);
   });
 
   describe('a worker that was frozen past its lease', () => {
@@ -121,7 +102,7 @@ describe.each(KEYINGS)('%s', (_, isKeyed) => {
       await whileRunning?.(spring);
       const other = await startWitness(redis, { ...options, ...keysIf(isKeyed), flushEvery: 1 }, inner);
       const ending = await spring.wait({ timeout: 20 });
-      expect(await delivered(reports)).toEqual([ending]);
+      expect(await delivered(reports, redis)).toEqual([ending]);
       const comeBack = async () => {
         owner.thaw();
         owner.cue();
@@ -143,7 +124,7 @@ describe.each(KEYINGS)('%s', (_, isKeyed) => {
       expect(await spring.wait()).toEqual({ ...ending, ...ended(4, 1) });
       expect(await outcomesOf(spring)).toEqual(['late', 'late', 'RangeError', 3, 4]);
       expect(sorted(other.values())).toEqual([3, 4]);
-      expect(await delivered(reports)).toEqual([ending]);
+      expect(await delivered(reports, redis)).toEqual([ending]);
     });
 
     test('has its late retry and release revoked if the campaign was cancelled', async () => {
@@ -155,7 +136,7 @@ describe.each(KEYINGS)('%s', (_, isKeyed) => {
       expect(await outcomesOf(spring)).toEqual(['late', 'late', 'RangeError', 'RevokedError', 'RevokedError']);
       await untilEmpty(task);
       expect(other.values()).toEqual([]);
-      expect(await delivered(reports)).toEqual([ending]);
+      expect(await delivered(reports, redis)).toEqual([ending]);
     });
 
     test.each([
@@ -171,7 +152,7 @@ describe.each(KEYINGS)('%s', (_, isKeyed) => {
       expect(sorted(other.values())).toEqual([3, 4]);
       expect((await task.deadLetters.list()).items).toMatchObject([{ args: [2], mayHaveRun: false }]);
       expect((await task.campaigns()).items).toMatchObject(campaigns);
-      expect(await delivered(reports)).toEqual([ending]);
+      expect(await delivered(reports, redis)).toEqual([ending]);
     });
 
     test('changes no count with acksLate, though every request ran twice', async () => {
@@ -182,7 +163,7 @@ describe.each(KEYINGS)('%s', (_, isKeyed) => {
       expect(sorted(other.values())).toEqual(range(5));
       expect(await spring.wait()).toEqual(ending);
       expect(await outcomesOf(spring)).toEqual(range(5));
-      expect(await delivered(reports)).toEqual([ending]);
+      expect(await delivered(reports, redis)).toEqual([ending]);
     });
   });
 });
@@ -227,16 +208,16 @@ describe('a callback is sent once', () => {
     test('and dies before Redis gets that, though it arrives after another has delivered', async () => {
       const { reports, step } = await killDeliverer(script, before);
       await startWitness(redis, {});
-      expect(await delivered(reports)).toMatchObject(ONE_ENDING);
+      expect(await delivered(reports, redis)).toMatchObject(ONE_ENDING);
       await step.deliver();
-      expect(await delivered(reports)).toMatchObject(ONE_ENDING);
+      expect(await delivered(reports, redis)).toMatchObject(ONE_ENDING);
     });
 
     test('and dies before it has the reply', async () => {
       const { reports, step } = await killDeliverer(script, before);
       await step.deliver();
       await startWitness(redis, {});
-      expect(await delivered(reports)).toMatchObject(ONE_ENDING);
+      expect(await delivered(reports, redis)).toMatchObject(ONE_ENDING);
     });
 
     test('and loses the reply, as a worker', async () => {
@@ -246,7 +227,7 @@ describe('a callback is sent once', () => {
       const dropped = proxy.dropReply(nth(script, before));
       await startWitness(proxy, {});
       await dropped;
-      expect(await delivered(reports)).toMatchObject(ONE_ENDING);
+      expect(await delivered(reports, redis)).toMatchObject(ONE_ENDING);
     });
 
     test('and loses the reply, as the caller whose cancel ended the campaign', async () => {
@@ -255,7 +236,7 @@ describe('a callback is sent once', () => {
       const spring = caller(proxy).campaign('spring', REPORTS);
       await spring.add(range(3), toCall);
       await Promise.all([proxy.dropReply(nth(script, before)), spring.cancel()]);
-      expect(await delivered(reports)).toMatchObject([{ state: 'cancelled', ...ended(0, 0, 3) }]);
+      expect(await delivered(reports, redis)).toMatchObject([{ state: 'cancelled', ...ended(0, 0, 3) }]);
     });
   });
 
@@ -265,13 +246,13 @@ describe('a callback is sent once', () => {
     await letAMonthPass();
     const proxy = await makeProxy(redis);
     await Promise.all([proxy.next('call-back'), startWitness(proxy, {})]);
-    expect(await delivered(reports)).toMatchObject(ONE_ENDING);
+    expect(await delivered(reports, redis)).toMatchObject(ONE_ENDING);
   });
 
   test("when a dead deliverer's copy arrives long after resultExpires", async () => {
     const { reports, step } = await killDeliverer('call-back', 0);
     await startWitness(redis, {});
-    expect(await delivered(reports)).toMatchObject(ONE_ENDING);
+    expect(await delivered(reports, redis)).toMatchObject(ONE_ENDING);
     await letAMonthPass();
     await step.deliver();
     expect(await reports.endings()).toMatchObject(ONE_ENDING);
@@ -281,7 +262,7 @@ describe('a callback is sent once', () => {
     const { reports, step } = await killDeliverer('outbox-page', 1);
     const proxy = await makeProxy(redis);
     await startWitness(proxy, {});
-    expect(await delivered(reports)).toMatchObject(ONE_ENDING);
+    expect(await delivered(reports, redis)).toMatchObject(ONE_ENDING);
     const holding = proxy.holdBack('call-back');
     const task = caller(redis);
     const summer = task.campaign('summer', REPORTS);
@@ -293,144 +274,6 @@ describe('a callback is sent once', () => {
     await step.deliver();
     expect(await keysOf(redis, 'task')).toContain('callbacks');
     proxy.cut();
-    expect(await delivered(reports)).toMatchObject([...ONE_ENDING, { name: 'summer', ...ended(1) }]);
-  });
-});
-
-describe.each(BUFFERS)('after Redis restarts from a snapshot, %s', (_, keys) => {
-  const BY_FIVES = { ...keys, flushEvery: 5, flushInterval: 3_600 };
-
-  async function crash(server) {
-    await server.kill();
-    await server.start();
-  }
-
-  test('what had run is counted as failed, the rest runs, and the campaign calls back', async () => {
-    const server = await ownRedis();
-    const spring = caller(server).campaign('spring', REPORTS);
-    await spring.add(range(23), withId);
-    await server.client.save();
-    const { values } = await startTask(server, BY_FIVES, echo);
-    await expect.poll(() => spring.progress()).toMatchObject({ succeeded: 20 });
-    await crash(server);
-    await spring.seal();
-    const ending = await spring.wait({ timeout: 20 });
-    expect(ending).toMatchObject({ state: 'finished', ...ended(3, 20) });
-    expect(await outcomesOf(spring)).toEqual([...Array(20).fill('WorkerLostError'), 20, 21, 22]);
-    expect(sorted(values())).toEqual(range(23));
-    expect(await delivered(await startReports(server), server)).toEqual([ending]);
-  });
-
-  test.each([
-    ['added before', true],
-    ['added after', false],
-  ])('a running batch that was %s the snapshot is counted once, in the total too', async (_, isInSnapshot) => {
-    const server = await ownRedis();
-    const spring = caller(server).campaign('spring');
-    await spring.add(isInSnapshot ? range(5) : [], withId);
-    await server.client.save();
-    if (!isInSnapshot) await spring.add(range(5), withId);
-    const busy = gate();
-    const { task, values } = await startTask(server, BY_FIVES, async (requests) => {
-      if (requests[0].args[0] === 0) await busy.opened;
-      echo(requests);
-    });
-    await expect.poll(values).toEqual(range(5));
-    await crash(server);
-    await spring.add(range(5, 5), withId);
-    await expect.poll(() => spring.progress()).toMatchObject({ succeeded: 5 });
-    busy.open();
-    await expect.poll(() => spring.progress()).toMatchObject({ state: 'open', ...ended(10) });
-    expect(await outcomesOf(spring)).toEqual(range(10));
-    await untilEmpty(task);
-    expect(sorted(values())).toEqual(range(10));
-  });
-
-  test('an add() whose reply was lost, and that is sent again after its requests have run, counts once', async () => {
-    const server = await ownRedis();
-    const proxy = await ownProxy(server);
-    const busy = gate();
-    const { task, values } = await startTask(server, BY_FIVES, async (requests) => {
-      await busy.opened;
-      for (const request of requests.slice(3)) request.retry({ countdown: 3_600 });
-    });
-    const spring = task.campaign('spring');
-    await spring.add([], toCall);
-    await server.client.save();
-    const sender = makeApp(proxy, { sendTimeout: 60 }).taskNamed('task');
-    const dropped = proxy.dropReply('campaign-add', 'refuse');
-    const adding = sender.campaign('spring').add(range(7), toCall);
-    await dropped;
-    await expect.poll(values).toEqual(range(5));
-    await crash(server);
-    busy.open();
-    await expect.poll(() => spring.progress()).toMatchObject({ total: 5, succeeded: 3, pending: 2 });
-
-    proxy.restore();
-    expect(await adding).toEqual({ accepted: 7, duplicates: 0 });
-    expect(await spring.progress()).toMatchObject({ total: 7, succeeded: 3 });
-    expect(await task.stats()).toMatchObject({ delayed: 2 });
-  });
-
-  test('an ending that was lost happens again, and nothing runs twice', async () => {
-    const server = await ownRedis();
-    const reports = await startReports(server);
-    const { spring } = await sealed(server, 5);
-    await server.client.save();
-    const { values } = await startTask(server, BY_FIVES, echo);
-    await spring.wait();
-    expect(await delivered(reports, server)).toMatchObject([ended(5)]);
-    await crash(server);
-    await spring.wait({ timeout: 20 });
-    expect(await delivered(reports, server)).toMatchObject([ended(5), { round: 1, ...ended(0, 5) }]);
-    expect(values()).toEqual(range(5));
-  });
-
-  // At each poll a worker learns a time before which all requests have ended, and its report covers all of those.
-  describe('old requests that newer ones overtook are not mistaken for ones that ran', () => {
-    test('in a paused campaign', async () => {
-      const server = await ownRedis();
-      const proxy = await ownProxy(server);
-      const task = caller(server);
-      const [old, recent] = [task.campaign('old'), task.campaign('recent')];
-      await old.add(range(3), toCall);
-      const { values } = await startTask(proxy, BY_FIVES, echo);
-      await expect.poll(() => task.status()).toMatchObject({ keys: keys.groupBy ? 1 : 0 });
-      await old.pause();
-      await old.add([3, 4], toCall);
-      await recent.add([], toCall);
-      await recent.pause();
-      await recent.add(range(5, 5), toCall);
-      await server.client.save();
-      await recent.resume();
-      await expect.poll(() => recent.progress()).toMatchObject(ended(5));
-      await untilCalled(proxy, 'poll', 2);
-      await crash(server);
-
-      for (const campaign of [old, recent]) await Promise.all([campaign.resume(), campaign.seal()]);
-      expect(await old.wait({ timeout: 20 })).toMatchObject(ended(5));
-      expect(await recent.wait({ timeout: 20 })).toMatchObject(ended(0, 5));
-      expect(sorted(values())).toEqual(range(10));
-    });
-
-    test('at a low priority', async () => {
-      const server = await ownRedis();
-      const proxy = await ownProxy(server);
-      const task = caller(server);
-      const [old, urgent] = [task.campaign('old', { priority: 'low' }), task.campaign('urgent', { priority: 'high' })];
-      await old.add(range(3), toCall);
-      await urgent.add(range(5, 3), toCall);
-      await server.client.save();
-      const { values } = await startTask(proxy, BY_FIVES, echo);
-      await expect.poll(() => urgent.progress()).toMatchObject(ended(5));
-      await untilCalled(proxy, 'poll', 2);
-      expect(values()).toEqual(range(5, 3));
-      await crash(server);
-
-      await Promise.all([old.seal(), urgent.seal()]);
-      expect(await old.wait({ timeout: 20 })).toMatchObject(ended(3));
-      expect(await urgent.wait({ timeout: 20 })).toMatchObject(ended(0, 5));
-      expect(sorted(values())).toEqual(range(8));
-    });
+    expect(await delivered(reports, redis)).toMatchObject([...ONE_ENDING, { name: 'summer', ...ended(1) }]);
   });
 });

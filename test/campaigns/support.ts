@@ -1,4 +1,6 @@
-import { makeApp, startWorker } from '../support/harness.js';
+import { expect } from 'vitest';
+import { keysOf, makeApp, range, startWorker } from '../support/harness.js';
+import { caller } from '../worker-faults/stage.js';
 
 export { BUFFERS, decline, HELD, sorted, startTask } from '../engine/support.js';
 
@@ -36,3 +38,22 @@ export const ended = (succeeded, failed = 0, revoked = 0) => ({
   failed,
   revoked,
 });
+
+/** A sealed campaign of the values from 0, which reports when it ends. */
+export async function sealed(server, count) {
+  const task = caller(server);
+  const spring = task.campaign('spring', REPORTS);
+  await spring.add(range(count), withId);
+  await spring.seal();
+  return { task, spring };
+}
+
+/** The endings that were reported, once the outbox has none left to deliver. */
+export async function delivered(reports, server) {
+  await expect.poll(() => keysOf(server, 'task')).not.toContain('callbacks');
+  return reports.endings();
+}
+
+/** Each request's value if it has succeeded, and otherwise its error's name. */
+export const outcomesOf = async (campaign) =>
+  (await resultsOf(campaign)).map(({ value, error }) => error?.name ?? value);

@@ -1,0 +1,156 @@
+import { describe, expect, test } from 'vitest';
+import { untilCalled, untilEmpty } from '../engine/support.js';
+import { gate, makeApp, range } from '../support/harness.js';
+import { ownProxy, ownRedis } from '../support/servers.js';
+import { caller, echo } from '../worker-faults/stage.js';
+import {
+  BUFFERS,
+  delivered,
+  ended,
+  outcomesOf,
+  REPORTS,
+  sealed,
+  sorted,
+  startReports,
+  startTask,
+  toCall,
+  withId,
+} from './support.js';
+
+describe.each(BUFFERS)('after Redis restarts from a snapshot, %s', (_, keys) => {
+  const BY_FIVES = { ...keys, flushEvery: 5, flushInterval: 3_600 };
+
+  async function crash(server) {
+    await server.kill();
+    await server.start();
+  }
+
+  test('what had run is counted as failed, the rest runs, and the campaign calls back', async () => {
+    const server = await ownRedis();
+    const spring = caller(server).campaign('spring', REPORTS);
+    await spring.add(range(23), withId);
+    await server.client.save();
+    const { values } = await startTask(server, BY_FIVES, echo);
+    await expect.poll(() => spring.progress()).toMatchObject({ succeeded: 20 });
+    await crash(server);
+    await spring.seal();
+    const ending = await spring.wait({ timeout: 20 });
+    expect(ending).toMatchObject({ state: 'finished', ...ended(3, 20) });
+    expect(await outcomesOf(spring)).toEqual([...Array(20).fill('WorkerLostError'), 20, 21, 22]);
+    expect(sorted(values())).toEqual(range(23));
+    expect(await delivered(await startReports(server), server)).toEqual([ending]);
+  });
+
+  test.each([
+    ['added before', true],
+    ['added after', false],
+  ])('a running batch that was %s the snapshot is counted once, in the total too', async (_, isInSnapshot) => {
+    const server = await ownRedis();
+    const spring = caller(server).campaign('spring');
+    await spring.add(isInSnapshot ? range(5) : [], withId);
+    await server.client.save();
+    if (!isInSnapshot) await spring.add(range(5), withId);
+    const busy = gate();
+    const { task, values } = await startTask(server, BY_FIVES, async (requests) => {
+      if (requests[0].args[0] === 0) await busy.opened;
+      echo(requests);
+    });
+    await expect.poll(values).toEqual(range(5));
+    await crash(server);
+    await spring.add(range(5, 5), withId);
+    await expect.poll(() => spring.progress()).toMatchObject({ succeeded: 5 });
+    busy.open();
+    await expect.poll(() => spring.progress()).toMatchObject({ state: 'open', ...ended(10) });
+    expect(await outcomesOf(spring)).toEqual(range(10));
+    await untilEmpty(task);
+    expect(sorted(values())).toEqual(range(10));
+  });
+
+  test('an add() whose reply was lost, and that is sent again after its requests have run, counts once', async () => {
+    const server = await ownRedis();
+    const proxy = await ownProxy(server);
+    const busy = gate();
+    const { task, values } = await startTask(server, BY_FIVES, async (requests) => {
+      await busy.opened;
+      for (const request of requests.slice(3)) request.retry({ countdown: 3_600 });
+    });
+    const spring = task.campaign('spring');
+    await spring.add([], toCall);
+    await server.client.save();
+    const sender = makeApp(proxy, { sendTimeout: 60 }).taskNamed('task');
+    const dropped = proxy.dropReply('campaign-add', 'refuse');
+    const adding = sender.campaign('spring').add(range(7), toCall);
+    await dropped;
+    await expect.poll(values).toEqual(range(5));
+    await crash(server);
+    busy.open();
+    await expect.poll(() => spring.progress()).toMatchObject({ total: 5, succeeded: 3, pending: 2 });
+
+    proxy.restore();
+    expect(await adding).toEqual({ accepted: 7, duplicates: 0 });
+    expect(await spring.progress()).toMatchObject({ total: 7, succeeded: 3 });
+    expect(await task.stats()).toMatchObject({ delayed: 2 });
+  });
+
+  test('an ending that was lost happens again, and nothing runs twice', async () => {
+    const server = await ownRedis();
+    const reports = await startReports(server);
+    const { spring } = await sealed(server, 5);
+    await server.client.save();
+    const { values } = await startTask(server, BY_FIVES, echo);
+    await spring.wait();
+    expect(await delivered(reports, server)).toMatchObject([ended(5)]);
+    await crash(server);
+    await spring.wait({ timeout: 20 });
+    expect(await delivered(reports, server)).toMatchObject([ended(5), { round: 1, ...ended(0, 5) }]);
+    expect(values()).toEqual(range(5));
+  });
+
+  // At each poll a worker learns a time before which all requests have ended, and its report covers all of those.
+  describe('old requests that newer ones overtook are not mistaken for ones that ran', () => {
+    test('in a paused campaign', async () => {
+      const server = await ownRedis();
+      const proxy = await ownProxy(server);
+      const task = caller(server);
+      const [old, recent] = [task.campaign('old'), task.campaign('recent')];
+      await old.add(range(3), toCall);
+      const { values } = await startTask(proxy, BY_FIVES, echo);
+      await expect.poll(() => task.status()).toMatchObject({ keys: keys.groupBy ? 1 : 0 });
+      await old.pause();
+      await old.add([3, 4], toCall);
+      await recent.add([], toCall);
+      await recent.pause();
+      await recent.add(range(5, 5), toCall);
+      await server.client.save();
+      await recent.resume();
+      await expect.poll(() => recent.progress()).toMatchObject(ended(5));
+      await untilCalled(proxy, 'poll', 2);
+      await crash(server);
+
+      for (const campaign of [old, recent]) await Promise.all([campaign.resume(), campaign.seal()]);
+      expect(await old.wait({ timeout: 20 })).toMatchObject(ended(5));
+      expect(await recent.wait({ timeout: 20 })).toMatchObject(ended(0, 5));
+      expect(sorted(values())).toEqual(range(10));
+    });
+
+    test('at a low priority', async () => {
+      const server = await ownRedis();
+      const proxy = await ownProxy(server);
+      const task = caller(server);
+      const [old, urgent] = [task.campaign('old', { priority: 'low' }), task.campaign('urgent', { priority: 'high' })];
+      await old.add(range(3), toCall);
+      await urgent.add(range(5, 3), toCall);
+      await server.client.save();
+      const { values } = await startTask(proxy, BY_FIVES, echo);
+      await expect.poll(() => urgent.progress()).toMatchObject(ended(5));
+      await untilCalled(proxy, 'poll', 2);
+      expect(values()).toEqual(range(5, 3));
+      await crash(server);
+
+      await Promise.all([old.seal(), urgent.seal()]);
+      expect(await old.wait({ timeout: 20 })).toMatchObject(ended(3));
+      expect(await urgent.wait({ timeout: 20 })).toMatchObject(ended(0, 5));
+      expect(sorted(values())).toEqual(range(8));
+    });
+  });
+});
