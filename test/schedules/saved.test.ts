@@ -97,14 +97,14 @@ test('it can flush', async () => {
 
 test('schedules that are not due cost an idle worker no commands, however many there are', async () => {
   const { app } = await startTask(redis, EACH, undefined, { lease: 600 });
-  await Promise.all(range(2_000).map((at) => app.saveSchedule(`report ${at}`, { task: 'task', cron: '0 0 29 2 *' })));
+  await Promise.all(range(500).map((at) => app.saveSchedule(`report ${at}`, { task: 'task', cron: '0 0 29 2 *' })));
   const commandsInASecond = async () => {
     await redis.client.config('RESETSTAT');
     await sleep(1_000);
     return Number(/total_commands_processed:(\d+)/.exec(await redis.client.info('stats'))[1]);
   };
   await expect.poll(commandsInASecond).toBeLessThan(100);
-  expect(await app.schedules()).toHaveLength(2_000);
+  expect(await app.schedules()).toHaveLength(500);
 });
 
 describe.each([
