@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import { expect, onTestFinished, test } from 'vitest';
 import { makeApp, useRedis } from '../support/harness.js';
-import { install, root, run, writeFiles } from './project.js';
+import { FOR_REGISTRY, install, root, run, writeFiles } from './project.js';
 import { projectOf } from './sources.js';
 
 const redis = useRedis();
@@ -34,11 +34,11 @@ test("pnpm 10 installs from a git URL after the README's step, and a batch runs"
   ]);
   const project = writeFiles(join(folder, 'project'), projectOf('module'));
   const add = [join(folder, 'tools/node_modules/.bin/pnpm'), 'add', url, `--store-dir=${join(folder, 'store')}`];
-  await expect(run(project, add)).rejects.toThrow('onlyBuiltDependencies');
+  await expect(run(project, add, FOR_REGISTRY)).rejects.toThrow('onlyBuiltDependencies');
 
   const [step] = /^onlyBuiltDependencies:\n.*\n/m.exec(readFileSync(join(root, 'README.md'), 'utf8'));
   const entry = step.replace("git+<the repository's URL>", url).replace('<the commit>', commit);
-  await run(writeFiles(project, { 'pnpm-workspace.yaml': entry }), add);
+  await run(writeFiles(project, { 'pnpm-workspace.yaml': entry }), add, FOR_REGISTRY);
 
   const shout = makeApp(redis, { prefix: 'sheaf' }).taskNamed('shout');
   const results = await shout.delayMany(['oats', 'rye'], (word) => ({ args: [word] }));

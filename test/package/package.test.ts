@@ -111,7 +111,7 @@ describe.each(['module', 'commonjs'])('a project of type "%s"', (type) => {
     },
   );
 
-  // With no skipLibCheck, these also check the package's own declarations.
+  // With no skipLibCheck, these also check the package's own declarations. They skip only TypeScript's own.
   test.each([
     ['7', 'nodenext', join(root, 'node_modules/.bin/tsc')],
     ['5.9', 'node16', bin('tsc')],
@@ -119,7 +119,7 @@ describe.each(['module', 'commonjs'])('a project of type "%s"', (type) => {
   ])('compiles with TypeScript %s and module %s', async (_, module, tsc) => {
     const compilerOptions = { module, target: 'es2022', strict: true, noEmit: true, types: ['node'] };
     writeFiles(project, { 'check.json': JSON.stringify({ compilerOptions }) });
-    expect(await run(project, [tsc, '--project', 'check.json'])).toBe('');
+    expect(await run(project, [tsc, '--project', 'check.json', '--skipDefaultLibCheck'])).toBe('');
   });
 });
 

@@ -6,6 +6,9 @@ import { promisify } from 'node:util';
 export const root = join(import.meta.dirname, '../..');
 const manifest = JSON.parse(readFileSync(join(root, 'package.json'), 'utf8'));
 
+/** The environment for a program that uses the registry. vitest.config.ts keeps these authorities from all others. */
+export const FOR_REGISTRY = { NODE_EXTRA_CA_CERTS: process.env.REGISTRY_CA_CERTS };
+
 /** Runs a program to its end, and gives its output. It rejects with all that the program said if it fails. */
 export async function run(cwd, [program, ...args], env = {}) {
   try {
@@ -31,7 +34,8 @@ export async function pack(folder) {
 /** Installs packages in a folder. The projects that are then made inside it share them. */
 export async function install(folder, packages) {
   writeFiles(folder, { 'package.json': '{ "private": true }' });
-  await run(folder, ['npm', 'install', ...packages, '--prefer-offline', '--no-audit', '--no-fund', '--loglevel=error']);
+  const flags = ['--prefer-offline', '--no-audit', '--no-fund', '--loglevel=error'];
+  await run(folder, ['npm', 'install', ...packages, ...flags], FOR_REGISTRY);
 }
 
 /** Writes these files in a folder, and gives the folder. */
