@@ -3,6 +3,7 @@ import { inspect, isDeepStrictEqual } from 'node:util';
 import type { TaskStats } from 'sheaf';
 import { named, progressOf, REFUSED } from './campaigns.js';
 import { show } from './draw.js';
+import { used } from './limits.js';
 import type { Model } from './model.js';
 import { Difference } from './rules.js';
 import type { Subject } from './subject.js';
@@ -42,6 +43,13 @@ export async function compareCampaigns(model: Model, subject: Subject): Promise<
     `${name}, ${priority}, round ${round}`;
   same('campaigns()', items.map(summary), [model.campaigns.map(summary).reverse()]);
   same('the callbacks', inAnyOrder(callbacks), [inAnyOrder(model.callbacks)]);
+}
+
+/** Compares what is used of a shared limit. Once that agrees, no worker holds a reservation. */
+export async function compareLimit(model: Model, subject: Subject): Promise<void> {
+  if (model.limit?.kind !== 'shared') return;
+  const expected = Object.entries(used(model, undefined)).filter(([measure]) => measure in (model.limit?.rates ?? {}));
+  same('what is used of the limit', await subject.usedOfLimit(), [Object.fromEntries(expected)]);
 }
 
 /** Compares the saved schedules, if a step has changed them. The list has those of every seed, so it is slow to read. */

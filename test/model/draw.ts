@@ -25,9 +25,13 @@ export interface Step {
   text: string;
   real(): Promise<unknown>;
   model(model: Model): unknown;
-  /** It removes requests a few at a time, so a batch that is taken meanwhile has whatever is left. */
-  isGradual?: boolean;
+  /** Whether a batch that is taken meanwhile may find only some of the requests that were waiting. */
+  hidesRequests?(model: Model): boolean;
+  /** No worker races with it, because `real` does nothing and gives `OVERTAKEN` if one has acted since the last look. */
+  isAtomic?: boolean;
 }
+
+export const OVERTAKEN = Symbol('overtaken');
 
 /** What a step is drawn from. */
 export interface Scene {

@@ -1,5 +1,5 @@
 // The flush rule: when a buffer is sure to be due, and when it only may be.
-import { isResting, isSureToFit, mostRoom } from './limits.js';
+import { isResting, isSureToFit, room } from './limits.js';
 import type { Model } from './model.js';
 import { mayShareBuffer, shareBuffer } from './order.js';
 import type { Options, Request } from './terms.js';
@@ -24,7 +24,7 @@ export function dueBuffer(model: Model, waiting: Request[], workers: Options[]):
 
 /** Whether a worker might be taking a batch at this moment, for all that the model knows. */
 export function mayBeTaking(model: Model): boolean {
-  const waiting = model.takeable().filter(({ key }) => !isResting(model, key) && mostRoom(model, key) > 0);
+  const waiting = model.takeable().filter(({ key }) => !isResting(model, key) && room(model, key) > 0);
   const mayBeDue = (request: Request): boolean => {
     const buffer = waiting.filter((other) => mayShareBuffer(request, other));
     return (

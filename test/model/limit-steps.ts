@@ -66,7 +66,7 @@ function drawKeyPurge(scene: Scene): Step | undefined {
     text: `purge the key ${key}`,
     real: () => subject.task.purge({ key }),
     model: (model) => model.purgeKey(key),
-    isGradual: true,
+    hidesRequests: () => true,
   };
 }
 

@@ -7,13 +7,17 @@ import type { Batch, Options, Rates, Request } from './terms.js';
 export const WHOLE_TASK = '*';
 
 /** The most requests that a batch of this key may start with now. */
-export function mostRoom(model: Model, key: string | undefined): number {
-  return room(model, key, 'earliestDay');
+export function room(model: Model, key: string | undefined): number {
+  const { requests = Infinity, batches = Infinity } = ratesOf(model, key);
+  const spent = used(model, key);
+  return spent.batches >= batches ? 0 : Math.max(0, requests - spent.requests);
 }
 
-/** The room that such a batch is sure to have. It is less only while the day of a start is in doubt. */
-function leastRoom(model: Model, key: string | undefined): number {
-  return room(model, key, 'day');
+/** How much has started in the window that counts this key. */
+export function used(model: Model, key: string | undefined): Required<Rates> {
+  const lastDayOutside = model.today - (model.limit?.windowDays ?? 0);
+  const starts = model.starts.filter(({ scope, day }) => scope === scopeOf(model, key) && day > lastDayOutside);
+  return { requests: starts.reduce((sum, { count }) => sum + count, 0), batches: starts.length };
 }
 
 export function isResting({ rests, today }: Model, key: string | undefined): boolean {
@@ -29,14 +33,14 @@ export function isSureToFit(model: Model, request: Request, workers: Options[]):
   return (model.limit?.kind === 'key' ? [request] : waiting).every((one) => {
     const { length } = waiting.filter((other) => mayShareBuffer(one, other));
     const whole = Math.min(flushEvery, length, ratesOf(model, one.key).requests ?? Infinity);
-    return whole <= leastRoom(model, one.key);
+    return whole <= room(model, one.key);
   });
 }
 
 /** Whether a limit can be why a short batch has left some of its buffer behind. */
 export function mayBeCut(model: Model, taken: Request[], left: Request[], own: Options): boolean {
   const buffer = [...taken, ...left];
-  const spare = leastRoom(model, taken[0]?.key) - Math.min(own.flushEvery, buffer.length);
+  const spare = room(model, taken[0]?.key) - Math.min(own.flushEvery, buffer.length);
   if (model.limit?.kind !== 'shared') return spare < 0;
   // A worker reserves from a shared limit for what is waiting, and only then takes. So another worker may be holding
   // part of the room, and more requests may have come in between.
@@ -49,23 +53,12 @@ export function mayBeCut(model: Model, taken: Request[], left: Request[], own: O
 
 /** Counts a batch against the limit. Nothing gives that back, not even a throttle. */
 export function spend(model: Model, { key, serials }: Batch): void {
-  const { today: day, overlappedDay: earliestDay = day } = model;
-  model.starts.push({ scope: scopeOf(model, key), count: serials.length, day, earliestDay });
+  model.starts.push({ scope: scopeOf(model, key), count: serials.length, day: model.today });
 }
 
 /** Rests the task or one key. A longer rest stands. */
 export function rest(model: Model, scope: string, days: number): void {
   model.rests.set(scope, Math.max(model.rests.get(scope) ?? 0, model.today + days));
-}
-
-function room(model: Model, key: string | undefined, dayOfStart: 'day' | 'earliestDay'): number {
-  if (!model.limit) return Infinity;
-  const { requests = Infinity, batches = Infinity } = ratesOf(model, key);
-  const lastDayOutside = model.today - model.limit.windowDays;
-  const starts = model.starts.filter(
-    (start) => start.scope === scopeOf(model, key) && start[dayOfStart] > lastDayOutside,
-  );
-  return starts.length >= batches ? 0 : Math.max(0, requests - starts.reduce((sum, { count }) => sum + count, 0));
 }
 
 function ratesOf(model: Model, key: string | undefined): Rates {

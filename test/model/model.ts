@@ -54,8 +54,6 @@ export class Model {
   /** By key, or for the whole task: the rates that replace the code's, and the day on which a throttle ends. */
   overrides = new Map<string, Rates>();
   rests = new Map<string, number>();
-  /** During a step of the clock: the day before it, if a worker may have been taking a batch just then. */
-  overlappedDay: number | undefined;
   /** The day before the last step of the clock. */
   dayBefore = -1;
   hasPurgedKey = false;

@@ -5,6 +5,7 @@ import { App, type CampaignEnding, type Worker } from 'sheaf';
 import { Random } from '../chaos/random.js';
 import { CALLBACK_TASK } from './campaign-subject.js';
 import { chance, featuresOf, optionsSource, show } from './draw.js';
+import { mayBeTaking } from './due.js';
 import { type Args, DAY_SECONDS } from './real.js';
 import { Subject } from './subject.js';
 import { RESULT_DAYS } from './terms.js';
@@ -114,6 +115,8 @@ export async function runRound(url: string, redis: Redis, seeds: number[], plan:
         text: `worker ${number} ${isCutOff ? 'is cut off by its shutdownTimeout' : 'stops, once its batches have ended'}`,
         real: async () => (isCutOff ? stopped : undefined),
         model: (model) => model.stopWorker(number, isCutOff),
+        // It hands back a take that it has not started, and another worker may have taken younger requests by then.
+        hidesRequests: mayBeTaking,
       }),
     );
     await Promise.all(steps);

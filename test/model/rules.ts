@@ -3,7 +3,7 @@
 
 import { tend } from './campaigns.js';
 import { dueBuffer, isDue, mayBeFlushed, mayBeQuiet } from './due.js';
-import { isResting, mayBeCut, mostRoom, spend } from './limits.js';
+import { isResting, mayBeCut, room, spend } from './limits.js';
 import type { Model } from './model.js';
 import { isEveryPlaceKnown, isMoreUrgent, noteTurns, objectionToOrder, shareBuffer } from './order.js';
 import { fireTicks } from './schedules.js';
@@ -30,11 +30,11 @@ export class Difference extends Error {}
 
 /**
  * Tells the model what workers did, in an order in which all of it is allowed. It throws if there is none.
- * @param midPurge The sightings of which no order and no size is asked, since it is not known what else was waiting.
+ * @param blind The sightings of which no order and no size is asked, since it is not known what else was waiting.
  */
-export function follow(model: Model, sightings: Sighting[], midPurge: Sighting[] = []): void {
+export function follow(model: Model, sightings: Sighting[], blind: Sighting[] = []): void {
   let left = sightings.filter((sighting) => sighting.kind === 'batch');
-  const objection = (seen: BatchSighting): string | undefined => objectionTo(model, seen, midPurge.includes(seen));
+  const objection = (seen: BatchSighting): string | undefined => objectionTo(model, seen, blind.includes(seen));
   const isOrderKnown = startedInOrder(model, left);
   if (!isOrderKnown) model.forgetTurns();
   while (left[0]) {
@@ -83,12 +83,12 @@ function startedInOrder(model: Model, sightings: BatchSighting[]): boolean {
 }
 
 /** Says why a batch could not be taken now, if it could not. */
-function objectionTo(model: Model, { batch, told }: BatchSighting, isMidPurge: boolean): string | undefined {
+function objectionTo(model: Model, { batch, told }: BatchSighting, isBlind: boolean): string | undefined {
   const options = model.optionsOf(batch.worker);
   if (!options?.isLive) return 'was taken by a worker that is not live';
   if (model.isPaused) return 'was taken under a pause';
   if (isResting(model, batch.key)) return 'was taken during the rest of a throttle';
-  if (batch.serials.length > mostRoom(model, batch.key)) return 'exceeds the limit';
+  if (batch.serials.length > room(model, batch.key)) return 'exceeds the limit';
   if (batch.serials.length === 0) return 'is empty';
   if (batch.serials.length > options.flushEvery) return 'is larger than flushEvery';
   const holdsLock = ({ worker, key }: Batch): boolean => model.optionsOf(worker).exclusive && key === batch.key;
@@ -108,7 +108,7 @@ function objectionTo(model: Model, { batch, told }: BatchSighting, isMidPurge: b
     if (request.campaign !== campaign) return `gives ${serial} the campaign ${campaign}, not ${request.campaign}`;
     taken.push(request);
   }
-  if (isMidPurge) return undefined;
+  if (isBlind) return undefined;
   return (
     objectionToOrder(model, taken) ?? objectionToKey(model, taken, options) ?? objectionToSize(model, taken, options)
   );

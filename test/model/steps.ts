@@ -1,15 +1,13 @@
 // The random steps. A feature joins the test with an entry in `KINDS` or a field of a call, and its effect in model.ts.
 import type { DeadLetterSelection } from 'sheaf';
 import { CAMPAIGN_KINDS, NAMES, nextRound, steering } from './campaign-steps.js';
-import { chance, drawCalls, type Kind, type Scene, type Step, show } from './draw.js';
-import { mayBeTaking } from './due.js';
+import { chance, drawCalls, type Kind, OVERTAKEN, type Scene, type Step, show } from './draw.js';
 import { LIMIT_KINDS } from './limit-steps.js';
-import { isSureToFit } from './limits.js';
 import type { Model } from './model.js';
 import { OWN_IDS } from './real.js';
 import { removal, SCHEDULE_KINDS } from './schedule-steps.js';
 import type { Ending, Subject } from './subject.js';
-import type { Batch, Letter, Outcome, Request } from './terms.js';
+import type { Batch, Letter, Outcome } from './terms.js';
 
 const ERRORS = ['red', 'blue'];
 // The hours of more mistakes could add up to a day of the model's.
@@ -187,30 +185,28 @@ function setPaused({ task }: Subject, isPaused: boolean): Step {
   };
 }
 
+/** It removes requests a few at a time. */
 function purge({ task }: Subject): Step {
-  return { text: 'purge', real: () => task.purge(), model: (model) => model.purge(), isGradual: true };
+  return { text: 'purge', real: () => task.purge(), model: (model) => model.purge(), hidesRequests: () => true };
 }
 
 function flush({ task }: Subject): Step {
   return { text: 'flush', real: () => task.flush(), model: (model) => model.flush() };
 }
 
+/**
+ * No batch may be on its way while the clock moves. To the engine its worker would have been frozen for days, and the
+ * model could not know on which day the batch counts against a limit, or the results of its expired requests begin.
+ */
 function advance(model: Model, subject: Subject, days: number): Step {
-  // A worker could end an expired request just before the step or just after it, which would leave in doubt how long
-  // its result is kept. So such a request is flushed out first, unless it is flushed and a limit holds it back.
-  const mayBeTaken = !model.isPaused && model.liveOptions().length > 0;
-  const isHeldBack = (request: Request): boolean =>
-    request.flush === 'applies' && !isSureToFit(model, request, model.liveOptions());
-  const expired = model.takeable().filter((request) => model.hasExpired(request));
-  if (mayBeTaken && !expired.every(isHeldBack)) return flush(subject);
   const day = model.today + days;
   return {
     text: `the clock goes to day ${day}`,
-    real: () => subject.advanceTo(day),
+    real: async () => ((await subject.advanceTo(day)) ? undefined : OVERTAKEN),
     model(model) {
-      if (mayBeTaking(model)) model.overlappedDay = model.today;
       [model.dayBefore, model.today] = [model.today, day];
     },
+    isAtomic: true,
   };
 }
 

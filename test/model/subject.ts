@@ -1,6 +1,6 @@
 // The real task that one seed tests. It acts and reads through the public API, and speaks in the model's terms.
 import type { Redis } from 'ioredis';
-import { type App, type Batch, type Request, type Result, Retry, type TaskClient } from 'sheaf';
+import { type App, type Batch, type Request, type Result, Retry, type TaskClient, type TaskStats } from 'sheaf';
 import { auditTask } from '../support/audit.js';
 import { setClock } from '../support/clock.js';
 import { CampaignSubject } from './campaign-subject.js';
@@ -23,6 +23,18 @@ import type { Call, Limit, Options, Outcome, Peek, Rates } from './terms.js';
 const HOUR_MS = 3_600_000;
 // Stands for an interval of no days. It ends by itself, on a worker's real timer.
 const MOMENT_SECONDS = 0.002;
+
+// Gives the last serials of some `meta` hashes. If they are ARGV[1], or that is "any", it shifts their clocks by ARGV[2].
+const SHIFT_IF_UNCHANGED = `
+  local serials = ''
+  for _, meta in ipairs(KEYS) do
+    local state = redis.call('HGET', meta, 'state')
+    serials = serials .. string.format('%d ', state and cmsgpack.unpack(state).lastSerial or 0)
+  end
+  for _, meta in ipairs((ARGV[1] == serials or ARGV[1] == 'any') and KEYS or {}) do
+    redis.call('HSET', meta, 'clockShiftMs', ARGV[2])
+  end
+  return serials`;
 
 /** How a handler goes on after it has given some outcomes. */
 export type Ending = 'checkpoint' | 'return' | 'throw' | 'throw Retry';
@@ -49,6 +61,10 @@ export class Subject {
   readonly clock = { mistakes: 0, isFast: false, shiftMs: 0 };
   readonly #held = new Map<string, Held>();
   readonly #base: string;
+  /** The hashes that have a clock: the task's, and that of a shared limit. No worker may see one move alone. */
+  readonly #metas: string[];
+  /** Their last serials, as of the last look. Every take, settlement and reservation draws one. */
+  #serials = 'any';
   /** When day 0 starts on Redis's clock, and how far that is from the real time. */
   readonly #startMs: number;
   readonly #startShiftMs: number;
@@ -67,6 +83,7 @@ export class Subject {
     this.task = caller.taskNamed(name);
     this.campaigns = new CampaignSubject(this.task, this.ids, (call) => this.#toReal(call));
     this.#base = `sheaf:{${name}}:`;
+    this.#metas = [`${this.#base}meta`, ...(features.limit?.kind === 'shared' ? [`sheaf:limit:{${name}}:meta`] : [])];
   }
 
   /** Defines the task in a worker's app, with a handler that holds each batch until `handle()` ends it. */
@@ -145,17 +162,33 @@ export class Subject {
     return kind === 'key' ? this.task.setKeyLimit(key, real) : this.caller.limitNamed(this.task.name).set(real);
   }
 
-  /** Moves Redis's clock on. It also makes up each hour that was taken back, so that a wait begun in one ends too. */
-  async advanceTo(day: number): Promise<void> {
-    this.#today = day;
-    await this.#shift(this.#startShiftMs + day * DAY_MS + this.clock.mistakes * HOUR_MS);
+  /**
+   * Moves Redis's clock on, unless a worker has acted since the last look began. Gives whether it did. It also makes up
+   * each hour that was taken back, so that a wait begun in one ends too.
+   */
+  async advanceTo(day: number): Promise<boolean> {
+    const isMoved = await this.#shift(this.#startShiftMs + day * DAY_MS + this.clock.mistakes * HOUR_MS, this.#serials);
+    if (isMoved) this.#today = day;
+    return isMoved;
   }
 
   /** Sets Redis's clock an hour fast, or corrects it. */
   async setFast(isFast: boolean): Promise<void> {
     this.clock.isFast = isFast;
     if (isFast) this.clock.mistakes++;
-    await this.#shift(this.clock.shiftMs + (isFast ? HOUR_MS : -HOUR_MS));
+    await this.#shift(this.clock.shiftMs + (isFast ? HOUR_MS : -HOUR_MS), 'any');
+  }
+
+  /** Begins a look at the task. */
+  async look(): Promise<TaskStats> {
+    this.#serials = String(await this.redis.eval(SHIFT_IF_UNCHANGED, this.#metas.length, ...this.#metas));
+    return this.task.stats();
+  }
+
+  /** How much of each of the shared limit's rates is used. */
+  async usedOfLimit(): Promise<Rates> {
+    const { windows } = await this.caller.limitNamed(this.task.name).status();
+    return Object.fromEntries(windows.map(({ of, used }) => [of, used]));
   }
 
   async peek(id: string): Promise<Peek> {
@@ -179,16 +212,14 @@ export class Subject {
     return auditTask(this.redis, this.#base);
   }
 
-  async #shift(shiftMs: number): Promise<void> {
+  async #shift(shiftMs: number, ifSerials: string): Promise<boolean> {
+    const serials = await this.redis.eval(SHIFT_IF_UNCHANGED, this.#metas.length, ...this.#metas, ifSerials, shiftMs);
+    if (ifSerials !== 'any' && serials !== ifSerials) return false;
     this.clock.shiftMs = shiftMs;
-    const { name } = this.task;
-    if (this.features.limit?.kind === 'shared') {
-      // A shared limit has a clock of its own, and no worker may see one move without the other.
-      const metas = [`sheaf:limit:{${name}}:meta`, `${this.#base}meta`];
-      await this.redis.multi(metas.map((meta) => ['hset', meta, 'clockShiftMs', shiftMs])).exec();
-    }
+    // The clock has moved already, but workers have yet to be woken.
     await setClock(this.redis, this.#base, shiftMs);
-    if (this.features.schedules) await this.redis.publish('sheaf:schedules', name);
+    if (this.features.schedules) await this.redis.publish('sheaf:schedules', this.task.name);
+    return true;
   }
 
   /** The ids that Sheaf makes for ticks and in campaigns are not known until a handler sees them. */

@@ -39,8 +39,6 @@ export interface Start {
   scope: string;
   count: number;
   day: number;
-  /** One that may have been taken while the clock moved may count from the day before that step. */
-  earliestDay: number;
 }
 
 /** One call. Its serial is unique, and its id is not. */

@@ -2,8 +2,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Random } from '../chaos/random.js';
 import { tend } from './campaigns.js';
-import { compareCampaigns, compareRequests, compareSchedules, compareStats, same } from './compare.js';
-import { featuresOf, type Step, show } from './draw.js';
+import { compareCampaigns, compareLimit, compareRequests, compareSchedules, compareStats, same } from './compare.js';
+import { featuresOf, OVERTAKEN, type Step, show } from './draw.js';
 import { Model } from './model.js';
 import { forgetTurnsOfNew } from './order.js';
 import { checkNothingIsDue, Difference, follow, type Sighting } from './rules.js';
@@ -21,6 +21,12 @@ export interface Failure {
 const LEAST_LOOKS = 15;
 const CALL_TIMEOUT_MS = 30_000;
 const MOST_RACING_SIGHTINGS = 6;
+
+const CATCHING_UP: Step = {
+  text: 'the clock waits, since a worker has acted',
+  real: async () => undefined,
+  model: () => undefined,
+};
 
 export class Trial {
   /**
@@ -72,9 +78,15 @@ export class Trial {
     const { sightings } = this.subject;
     const earlier = sightings.splice(0);
     this.#log.push(...earlier.map(describe), step.text);
-    this.counts.steps++;
     try {
       const answer = await withTimeout(step.real());
+      if (answer === OVERTAKEN) {
+        this.#log.length -= earlier.length + 1;
+        sightings.unshift(...earlier);
+        await this.make(CATCHING_UP);
+        return await this.make(step);
+      }
+      if (step !== CATCHING_UP) this.counts.steps++;
       if (answer !== undefined) this.#log.push(`    gave ${show(answer)}`);
       const later = await withTimeout(this.#agree(step, answer, earlier), this.patienceMs);
       this.#log.push(...later.map(describe));
@@ -93,23 +105,21 @@ export class Trial {
   /** Looks at the engine until the model explains all that it shows. Gives what workers did meanwhile. */
   async #agree(step: Step, answer: unknown, earlier: Sighting[]): Promise<Sighting[]> {
     Trial.#lastStepAtMs = performance.now();
+    let lastFit = 0;
     for (let look = 0; ; look++) {
-      const stats = await this.subject.task.stats();
+      const stats = await this.subject.look();
       const seen = [...this.subject.sightings];
       let difference: Difference | undefined;
       // Workers act at any moment, so a batch that started after the step may have been taken before it. Each bit of
-      // `guess` says so of one sighting. That is rare, so the first looks try few guesses.
-      for (let guess = 0; guess < 2 ** Math.min(look >> 1, seen.length, MOST_RACING_SIGHTINGS); guess++) {
-        const before = seen.slice(0, MOST_RACING_SIGHTINGS).filter((_, index) => guess & (1 << index));
+      // `guess` says so of one sighting, and the last of all the rest. That is rare, so the first looks try few guesses.
+      const bits = step.isAtomic ? 0 : Math.min(look >> 1, seen.length, MOST_RACING_SIGHTINGS);
+      for (let guess = 0; guess < 2 ** bits; guess++) {
+        const before = seen.filter((_, index) => guess & (1 << Math.min(index, MOST_RACING_SIGHTINGS - 1)));
         const after = seen.filter((sighting) => !before.includes(sighting));
         const model = this.#model.clone();
         try {
-          follow(model, [...earlier, ...before], step.isGradual ? before : []);
+          follow(model, [...earlier, ...before], step.hidesRequests?.(this.#model) ? before : []);
           const expected = step.model(model);
-          // A batch that starts late counts against a limit from when it starts.
-          for (const start of before.length > 0 ? model.starts.slice(this.#model.starts.length) : []) {
-            start.day = model.today;
-          }
           if (expected !== undefined) same('the answer', answer, [expected]);
           tend(model);
           follow(model, after);
@@ -118,9 +128,15 @@ export class Trial {
           tend(model);
           compareStats(model, stats);
           if (this.#hasSlot(model)) checkNothingIsDue(model);
-          await Promise.all([compareRequests(model, this.subject), compareCampaigns(model, this.subject)]);
+          await Promise.all(
+            [compareRequests, compareCampaigns, compareLimit].map((compare) => compare(model, this.subject)),
+          );
           await compareSchedules(this.#model, model, this.subject);
-          model.overlappedDay = undefined;
+          // The engine may have caught up only since the likelier guesses were compared, so they get another look.
+          if (guess > 0 && guess !== lastFit) {
+            lastFit = guess;
+            break;
+          }
           forgetTurnsOfNew(this.#model, model);
           this.#model = model;
           return this.subject.sightings.splice(0, seen.length);
