@@ -37,6 +37,7 @@ const LONGEST_SLEEP_MS = 5_000;
 // After so many late answers in a row, the limit's node is taken to be further away than the others.
 const MOST_LATE_ANSWERS = 8;
 const NOTHING: Share = { count: 0, urgent: 0 };
+const UNSPENT: Spent = { ...NOTHING, atMs: 0 };
 
 /**
  * A worker's dealings with the limits of one task. The task's own rates are counted by its take. A shared limit may be
@@ -114,8 +115,27 @@ export class Limits {
     signal: AbortSignal,
     late?: Spending,
   ): Promise<void> {
-    const share = shareOf(envelopes);
     const taken: Spending = late ?? { shared: new Map() };
+    try {
+      await this.#waitForRoom(key, shareOf(envelopes), signal, taken, late !== undefined);
+    } catch (error) {
+      // The call will not be made, so nobody must wait behind it, or for what it has spent.
+      this.settle(taken, key, envelopes.length, []);
+      const places = this.task.sharedLimits.map((limit) =>
+        this.#release(limit, this.task.name + PACING, UNSPENT, NOTHING),
+      );
+      void Promise.allSettled(places);
+      throw error;
+    }
+  }
+
+  async #waitForRoom(
+    key: string | undefined,
+    share: Share,
+    signal: AbortSignal,
+    taken: Spending,
+    isWhole: boolean,
+  ): Promise<void> {
     const lateMs: number[] = [];
     for (;;) {
       const askedAtMs = performance.now();
@@ -141,7 +161,8 @@ export class Limits {
       }
       if (waitMs === undefined) throw new SheafError(`${this.task.where}: a rate is now below the size of this batch.`);
       // A whole batch can wait in Redis. The parts of a split cannot, so they let the task's other keys have their slot.
-      if (late && waitMs > LONGEST_SLEEP_MS) throw new SheafError(`${this.task.where}: the batch has lost its turn.`);
+      if (isWhole && waitMs > LONGEST_SLEEP_MS)
+        throw new SheafError(`${this.task.where}: the batch has lost its turn.`);
       const endLoan =
         key !== undefined && waitMs > LONGEST_SLEEP_MS ? slotLender.getStore()?.lend(this.task.name) : undefined;
       await sleep(Math.min(waitMs, LONGEST_SLEEP_MS), undefined, { signal }).finally(endLoan);
@@ -159,17 +180,22 @@ export class Limits {
     ]);
   }
 
-  // It is sent once, since a copy would give back too much. One that is lost costs only part of a window.
   async #giveBack(shared: Spending['shared'], kept: Share, task: string, backInMs?: number): Promise<void> {
     const calls = Array.from(shared, async ([definition, spent]) => {
       if (spent.count === kept.count) return;
       shared.set(definition, { ...kept, atMs: spent.atMs });
-      const store = this.broker.limitStore(definition.name);
-      const { waiting } = await store.run(giveBack, { task, spent, kept, backInMs }, { once: true });
-      // Two tasks that each give back what the other waits for would wake each other for ever.
-      if (backInMs === undefined) await askAgain(this.broker, [this.task.name, ...waiting]);
+      await this.#release(definition, task, spent, kept, backInMs);
     });
     await Promise.allSettled(calls);
+  }
+
+  // It is sent once, since a copy would give back too much. One that is lost costs only part of a window.
+  async #release({ name }: LimitDefinition, task: string, spent: Spent, kept: Share, backInMs?: number): Promise<void> {
+    const { waiting } = await this.broker
+      .limitStore(name)
+      .run(giveBack, { task, spent, kept, backInMs }, { once: true });
+    // Two tasks that each give back what the other waits for would wake each other for ever.
+    if (backInMs === undefined) await askAgain(this.broker, [this.task.name, ...waiting]);
   }
 }
 

@@ -185,8 +185,10 @@ end
 
 -- Gives back the part of a reservation that did not run. If that is because the task waits a short while for another
 -- limit, as much is left for it here; otherwise two busy limits might never have room for it at the same moment.
+-- An asker that has spent nothing gives back its place in the queue.
 function M.giveBack(args)
   local limit = load()
+  if args.spent.count == 0 then limit.queue[args.task] = nil end
   refund(limit, args.spent, args.kept)
   local place = limit.queue[args.task]
   if place and args.kept.count == 0 then
