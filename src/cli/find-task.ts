@@ -71,11 +71,17 @@ async function ruleOf(task: TaskClient): Promise<FlushRule | null> {
 }
 
 async function noSuchTask(app: App, name: string, known: string[]): Promise<string> {
-  const others =
-    known.length > 0
-      ? `The tasks are: ${shorten(known.join(', '), 300)}.`
-      : `Redis at ${app.brokerLabel} has no tasks under this prefix.`;
-  return `no task is named "${name}". ${(await didYouMean(name, known)) ?? others}`;
+  const ifNone = `Redis at ${app.brokerLabel} has no tasks under this prefix.`;
+  return `no task is named "${name}". ${await suggestOrList(name, known, 'The tasks', ifNone)}`;
+}
+
+/**
+ * The sentence that follows an unknown name: the nearest known name, or else all of them, or else `ifNone`.
+ * @param subject What the known names are, as in "The tasks".
+ */
+export async function suggestOrList(name: string, known: string[], subject: string, ifNone: string): Promise<string> {
+  if (known.length === 0) return ifNone;
+  return (await didYouMean(name, known)) ?? `${subject} are: ${shorten(known.join(', '), 300)}.`;
 }
 
 /** Suggests the known name that is nearest to a misspelt one, if any is near. */

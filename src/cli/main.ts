@@ -1,14 +1,7 @@
 #!/usr/bin/env node
-import { CommanderError } from 'commander';
-import { EXIT, exit, failOnOutputError, reportFailure } from './exit.js';
-import { createProgram } from './program.js';
+import { exit, failOnOutputError } from './exit.js';
+import { runProgram } from './program.js';
 
 failOnOutputError();
-try {
-  await createProgram().parseAsync();
-} catch (error) {
-  // Commander has already printed its own errors, and its help.
-  const code = error instanceof CommanderError ? error.exitCode && EXIT.badInput : reportFailure(error);
-  if (code !== EXIT.done) process.exitCode = code;
-}
+await runProgram(process.argv.slice(2));
 await exit();

@@ -1,6 +1,5 @@
 // What a command prints, and what it asks.
 import { createRequire } from 'node:module';
-import { createInterface } from 'node:readline';
 import { styleText } from 'node:util';
 import type { AskingFlags } from './command.js';
 import { CommandError, EXIT } from './exit.js';
@@ -24,6 +23,11 @@ const NO_LINES = { ...Object.fromEntries([...BORDERS, ...RULES].map((name) => [n
 /** Colours text, if standard output is a terminal that wants colour. */
 export function paint(style: Parameters<typeof styleText>[0], text: string): string {
   return process.stdout.isTTY && process.stdout.hasColors() ? styleText(style, text) : text;
+}
+
+/** A column of numbers, which is aligned to the right. */
+export function numberColumn<Row>(title: string, cell: (row: Row) => string): Column<Row> {
+  return { title, cell, isNumber: true };
 }
 
 /** Lays out rows under their titles. Every cell is made safe to print. */
@@ -80,6 +84,7 @@ export function note(message: string): void {
 export async function confirm(flags: AskingFlags, action: string): Promise<void> {
   if (flags.yes) return;
   if (!process.stdin.isTTY) throw new CommandError(`this would ${action}. Add --yes to go on.`);
+  const { createInterface } = await import('node:readline');
   const terminal = createInterface({ input: process.stdin, output: process.stderr });
   // Ctrl-C and Ctrl-D close the prompt with no answer.
   const reply = await new Promise<string | undefined>((resolve) => {

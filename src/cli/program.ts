@@ -1,7 +1,7 @@
 // Every run loads all the files in commands/, even `sheaf --help`. So they import the library, and any other large
 // module, only inside the action that needs it.
 import { createRequire } from 'node:module';
-import { Command } from 'commander';
+import { Command, CommanderError } from 'commander';
 import { declareCampaign } from './commands/campaign.js';
 import { declareDashboard } from './commands/dashboard.js';
 import { declareDead } from './commands/dead.js';
@@ -13,6 +13,7 @@ import { declareSchedules } from './commands/schedules.js';
 import { declareStatus } from './commands/status.js';
 import { declareSteering } from './commands/steer.js';
 import { declareWorker } from './commands/worker.js';
+import { EXIT, reportFailure } from './exit.js';
 import { oneLine } from './text.js';
 
 const { version } = createRequire(import.meta.url)('../../package.json') as { version: string };
@@ -50,4 +51,15 @@ export function createProgram(): Command {
   declareDead(program);
   declareSchedules(program);
   return program;
+}
+
+/** Runs a command line. If the command fails, this prints why and sets the exit code. */
+export async function runProgram(args: string[]): Promise<void> {
+  try {
+    await createProgram().parseAsync(args, { from: 'user' });
+  } catch (error) {
+    // Commander has already printed its own errors, and its help.
+    const code = error instanceof CommanderError ? error.exitCode && EXIT.badInput : reportFailure(error);
+    if (code !== EXIT.done) process.exitCode = code;
+  }
 }

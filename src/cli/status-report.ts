@@ -12,12 +12,12 @@ import type {
   WorkerStatus,
 } from '../index.js';
 import { describeState as describeCampaign } from './campaign/describe.js';
-import { type Column, table } from './output.js';
+import { type Column, numberColumn, table } from './output.js';
 import {
   counted,
-  describeRates,
   describeRest,
   describeRule,
+  describeWindow,
   digits,
   printable,
   shorten,
@@ -32,24 +32,22 @@ interface TaskReport extends TaskStatus, Backlog {
 
 const MOST_CAMPAIGNS = 10;
 
-const figure = <Row>(title: string, cell: (row: Row) => string): Column<Row> => ({ title, cell, isNumber: true });
-
 const TASK_COLUMNS: Column<TaskStatus>[] = [
   { title: 'TASK', cell: (task) => task.name },
-  figure('WAITING', (task) => digits(task.waiting)),
-  figure('DELAYED', (task) => digits(task.delayed)),
-  figure('RUNNING', (task) => digits(task.running)),
-  figure('DEAD', (task) => digits(task.dead)),
-  figure('OLDEST', (task) => (task.oldestWaiting === null ? '-' : span(task.oldestWaiting))),
-  figure('DONE/S', (task) => digits(task.throughput)),
-  figure('FILL', describeFill),
-  figure('WORKERS', (task) => digits(task.workers.length)),
+  numberColumn('WAITING', (task) => digits(task.waiting)),
+  numberColumn('DELAYED', (task) => digits(task.delayed)),
+  numberColumn('RUNNING', (task) => digits(task.running)),
+  numberColumn('DEAD', (task) => digits(task.dead)),
+  numberColumn('OLDEST', (task) => (task.oldestWaiting === null ? '-' : span(task.oldestWaiting))),
+  numberColumn('DONE/S', (task) => digits(task.throughput)),
+  numberColumn('FILL', describeFill),
+  numberColumn('WORKERS', (task) => digits(task.workers.length)),
   { title: 'STATE', cell: describeState },
 ];
 
 const WORKER_COLUMNS: Column<WorkerStatus>[] = [
   { title: 'WORKER', cell: (worker) => worker.id },
-  { title: 'CONCURRENCY', cell: (worker) => digits(worker.concurrency), isNumber: true },
+  numberColumn('CONCURRENCY', (worker) => digits(worker.concurrency)),
   { title: 'STARTED', cell: (worker) => timestamp(worker.startedAt) },
 ];
 
@@ -58,8 +56,8 @@ type StuckRow = WorkerStatus['stuck'][number] & { workerId: string };
 const STUCK_COLUMNS: Column<StuckRow>[] = [
   { title: 'STUCK BATCH', cell: (batch) => batch.id },
   { title: 'TASK', cell: (batch) => batch.task },
-  { title: 'REQUESTS', cell: (batch) => digits(batch.size), isNumber: true },
-  { title: 'RUNNING FOR', cell: (batch) => span(batch.seconds), isNumber: true },
+  numberColumn('REQUESTS', (batch) => digits(batch.size)),
+  numberColumn('RUNNING FOR', (batch) => span(batch.seconds)),
   { title: 'WORKER', cell: (batch) => batch.workerId },
 ];
 
@@ -73,24 +71,24 @@ const RESTING_COLUMNS: Column<KeyRest & { task: string }>[] = [
 const CAMPAIGN_COLUMNS: Column<CampaignSummary>[] = [
   { title: 'CAMPAIGN', cell: ({ name }) => name },
   { title: 'TASK', cell: ({ task }) => task },
-  figure('ENDED', ({ total, pending }) => `${digits(total - pending)} of ${digits(total)}`),
-  figure('FAILED', ({ failed }) => digits(failed)),
-  figure('DONE/S', ({ throughput }) => digits(throughput)),
-  figure('TIME LEFT', ({ timeLeft }) => (timeLeft === null ? '-' : span(timeLeft))),
+  numberColumn('ENDED', ({ total, pending }) => `${digits(total - pending)} of ${digits(total)}`),
+  numberColumn('FAILED', ({ failed }) => digits(failed)),
+  numberColumn('DONE/S', ({ throughput }) => digits(throughput)),
+  numberColumn('TIME LEFT', ({ timeLeft }) => (timeLeft === null ? '-' : span(timeLeft))),
   { title: 'STATE', cell: describeCampaign },
 ];
 
 const WINDOW_COLUMNS: Column<WindowStatus & { owner: string }>[] = [
   { title: 'LIMIT', cell: ({ owner }) => owner },
-  { title: 'RATE', cell: ({ of, rate }) => describeRates({ [of]: rate }) },
-  figure('USED', ({ used }) => digits(used)),
+  { title: 'RATE', cell: describeWindow },
+  numberColumn('USED', ({ used }) => digits(used)),
   { title: 'MORE FREE AT', cell: ({ freeAt }) => (freeAt ? timestamp(freeAt) : '-') },
 ];
 
 const keyColumns = (title: string): Column<KeyBacklog>[] => [
   { title, cell: ({ key }) => shorten(key, 80) },
-  figure('WAITING', ({ waiting }) => digits(waiting)),
-  figure('OLDEST', ({ oldestWaiting }) => span(oldestWaiting)),
+  numberColumn('WAITING', ({ waiting }) => digits(waiting)),
+  numberColumn('OLDEST', ({ oldestWaiting }) => span(oldestWaiting)),
   { title: 'PRIORITY', cell: ({ priority }) => priority },
 ];
 

@@ -1,7 +1,7 @@
 // Turns values into text that is safe to print, for people or as JSON, and reads JSON.
 
 import { printable } from '../export/json.js';
-import type { FlushRule, Rest } from '../index.js';
+import type { FlushRule, Rest, WindowStatus } from '../index.js';
 import { withoutPasswords } from '../passwords.js';
 
 export { parseJson, printable, toJson } from '../export/json.js';
@@ -63,11 +63,16 @@ export function describeRule(rule: FlushRule): string {
   return parts.filter(Boolean).join(', ');
 }
 
-/** Rates in words, as in "14 requests/s and 1 batch/10s". Each is given as in a flush rule, with commas in a list. */
+/** Rates in words: `{ requests: '14/s', batches: '1/10s' }` gives "14 requests/s and 1 batch/10s". */
 export function describeRates({ requests, batches }: NonNullable<FlushRule['rateLimit']>): string {
   const spell = (rates: string | undefined, noun: string, plural: string): string[] =>
     (rates?.split(', ') ?? []).map((rate) => rate.replace(/^\d+/, (count) => counted(Number(count), noun, plural)));
   return [...spell(requests, 'request', 'requests'), ...spell(batches, 'batch', 'batches')].join(' and ');
+}
+
+/** The rate of one window of a limit, as in "14 requests/s". */
+export function describeWindow({ of, rate }: WindowStatus): string {
+  return describeRates({ [of]: rate });
 }
 
 /** Why a task rests and until when, as in "throttled until 2026-03-01T09:30:00Z". */

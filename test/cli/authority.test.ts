@@ -14,8 +14,7 @@ test.each([
   const cwd = project({ 'tasks.js': appModule(TASKS), 'my ca.pem': certificate.cert });
   const [redis, flags] = via(`rediss://127.0.0.1:${port}?ca=my%20ca.pem`);
   // A worker is ready only once its lease thread has reached Redis.
-  await startWorkerCommand(redis, cwd, flags);
-  await startWorkerCommand(redis, cwd, [...flags, '--processes', '1']);
+  await Promise.all([[], ['--processes', '1']].map((more) => startWorkerCommand(redis, cwd, [...flags, ...more])));
 
   const called = await run(redis, [...flags, '-A', 'tasks.js', 'call', 'add', '2', '3', '--wait'], { cwd });
   expect(called).toMatchObject({ code: 0, stdout: expect.stringContaining('5') });

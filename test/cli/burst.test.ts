@@ -37,9 +37,10 @@ const named = (name = 'task') => makeApp(redis).taskNamed(name);
 const descending = (numbers) => numbers.toSorted((a, b) => b - a);
 
 describe.each([
-  ['one process', []],
-  ['two processes', ['--processes', '2']],
-])('a burst in %s', (_, flags) => {
+  ['one process', [], 1_000],
+  // A supervisor that is stopping kills a blocked child after 4 s.
+  ['two processes', ['--processes', '2'], 5_000],
+])('a burst in %s', (_, flags, blockMs) => {
   test('runs full batches, flushes the rest, leaves what is delayed, and exits', async () => {
     await sendAll(named(), range(25));
     await sendAll(named(), range(2), { countdown: 3600 });
@@ -76,7 +77,7 @@ describe.each([
     await task.delay();
     await expect.poll(async () => (await task.stats()).running).toBe(1);
     const own = await task.delay();
-    const blocks = `app.task('task', {}, () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 5000));`;
+    const blocks = `app.task('task', {}, () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ${blockMs}));`;
     expect(await startBurst(blocks, [...flags, '--shutdown-timeout', '0']).left()).toEqual([]);
     expect(await own.get()).toBe('timed-out');
     expect(await task.stats()).toMatchObject({ running: 1, dead: 0 });
@@ -182,7 +183,7 @@ test('it delivers and runs a callback that another process left unsent', async (
 
 test('it fires the tick of a saved schedule that came due while no worker ran', async () => {
   const app = makeApp(redis);
-  await app.saveSchedule('often', { task: 'task', every: 2 });
+  await app.saveSchedule('often', { task: 'task', every: 1 });
   const [{ nextRun }] = await app.schedules();
   await expect.poll(() => Date.now()).toBeGreaterThan(nextRun.getTime());
   const burst = startBurst(`app.batches('task', LAZY, () => {});`);

@@ -230,9 +230,9 @@ describe('export', () => {
   });
 
   test('streams outcomes that are larger than the heap', async () => {
-    await finished(await serve(redis, SOON, echo), Array(30_000).fill('x'.repeat(2_000)));
+    await finished(await serve(redis, SOON, echo), Array(6_000).fill('x'.repeat(10_000)));
     const { code, stdout } = await run(redis, spring('export'), { env: { NODE_OPTIONS: '--max-old-space-size=48' } });
-    expect({ code, lines: stdout.trimEnd().split('\n').length }).toEqual({ code: 0, lines: 30_000 });
+    expect({ code, lines: stdout.trimEnd().split('\n').length }).toEqual({ code: 0, lines: 6_000 });
   });
 });
 

@@ -81,10 +81,14 @@ test('the ids made from rows never change, since a later version may finish an i
 
 describe('an open campaign refuses a run that would send its rows again', () => {
   const BY_NAME = ['--id-column', 'name', '--skip-repeats'];
+  const BY_ZIP = ['--id-column', 'zip', '--skip-repeats'];
   test.each([
     ['a spreadsheet dropped the zeros', [], PEOPLE.replaceAll('00', ''), [], /has 3 requests that match no row/],
     ['a row that was sent is edited', [], PEOPLE.replace('Al', 'Alf'), [], /has 1 request that matches no row/],
     ['--id-column is dropped', BY_NAME, PEOPLE, [], /has 2 requests that match no row/],
+    ['--id-column is another', BY_NAME, PEOPLE, BY_ZIP, /has 2 requests that match no row/],
+    ['--id-prefix is added', BY_NAME, PEOPLE, [...BY_NAME, '--id-prefix', 'x'], /has 2 requests that match no row/],
+    ['the ids lost their zeros', BY_ZIP, PEOPLE.replaceAll('00', ''), BY_ZIP, /has 2 requests that match no row/],
     ['--id-column is added', [], PEOPLE, BY_NAME, /was begun without --id-column/],
   ])('when %s', async (_, firstFlags, input, flags, message) => {
     const campaign = await begun(PEOPLE, [...FIRST_THREE, ...firstFlags]);
@@ -103,10 +107,11 @@ describe('an open campaign refuses a run that would send its rows again', () => 
   });
 });
 
-test('with --id-column, a row that was edited between runs is not sent again', async () => {
+test('with --id-column, a row that was edited between runs is not sent again, and the command says so', async () => {
   await begun('id,name\n1,Al\n', ['--id-column', 'id']);
-  const sent = await ask(redis, enqueue('--id-column', 'id'), { input: 'id,name\n1,Alf\n2,Bo\n' });
-  expect(sent).toMatchObject({ accepted: 1, duplicates: 1 });
+  const sent = await run(redis, enqueue('--id-column', 'id', '--json'), { input: 'id,name\n1,Alf\n2,Bo\n' });
+  expect(JSON.parse(sent.stdout)).toMatchObject({ accepted: 1, duplicates: 1 });
+  expect(sent.stderr).toContain('its new values were not sent');
 });
 
 test('a sealed campaign refuses a file with a new row', async () => {
@@ -171,7 +176,7 @@ test.each([
   ['a bad row', enqueue(), `${PEOPLE}1,2,3\n`, 2],
   ['an empty name', ['enqueue', 'task', '-', '--campaign', ''], PEOPLE, 2],
   ['an unknown priority', enqueue('--priority', 'urgent'), PEOPLE, 2],
-  ['--append without a campaign', ['enqueue', 'task', '-', '--append'], PEOPLE, 2],
+  ['--append without ids', ['enqueue', 'task', '-', '--append'], PEOPLE, 2],
   ['--skip-repeats without ids', ['enqueue', 'task', '-', '--skip-repeats'], PEOPLE, 2],
 ])('%s leaves Redis as it was', async (_, args, input, code) => {
   expect((await run(redis, args, { input })).code).toBe(code);
@@ -179,10 +184,10 @@ test.each([
 });
 
 test('a file that is larger than the heap is streamed', async () => {
-  const lines = range(60_000).map((n) => `${JSON.stringify({ n: n % 30_000, text: 'x'.repeat(1_000) })}\n`);
+  const lines = range(6_000).map((n) => `${JSON.stringify({ n: n % 3_000, text: 'x'.repeat(10_000) })}\n`);
   const options = { cwd: project({ 'rows.jsonl': lines.join('') }), env: { NODE_OPTIONS: '--max-old-space-size=48' } };
   const sent = await ask(redis, ['enqueue', 'task', 'rows.jsonl', '--campaign', 'spring'], options);
-  expect(sent).toMatchObject({ accepted: 60_000 });
+  expect(sent).toMatchObject({ accepted: 6_000 });
 });
 
 describe('--priority', () => {

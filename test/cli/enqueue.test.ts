@@ -41,6 +41,29 @@ test('after Ctrl-C, an import with no ids names the line to go on from', async (
   expect(seen.values()).toEqual(rowsFrom(6_000));
 });
 
+test('a second run with another --id-column is refused, unless it has --append or a new --id-prefix', async () => {
+  const byColumn = (name, ...flags) => ['enqueue', 'task', '-', '--id-column', name, ...flags];
+  const input = table(50);
+  await ask(redis, byColumn('id', '--last-line', '10'), { input });
+  expect(await run(redis, byColumn('name'), { input })).toMatchObject({
+    code: 2,
+    stderr: expect.stringMatching(/sent with "id" as their id.*Nothing was sent/),
+  });
+  expect(await ask(redis, byColumn('name', '--id-prefix', 'again-'), { input })).toMatchObject({ accepted: 50 });
+  expect(await ask(redis, byColumn('name', '--append'), { input })).toMatchObject({ accepted: 50 });
+  expect(await ask(redis, byColumn('id'), { input })).toMatchObject({ accepted: 41, duplicates: 9 });
+});
+
+test.each([
+  ['refers to one earlier request', 'id,parent\n7,1\n'],
+  ['repeats earlier ids', 'id,seats\n7,1\n8,2\n9,1\n'],
+  ['has cells that cannot be ids', `id,note,text\n7,,${'x'.repeat(2_000)}\n8,1,y\n`],
+])('a new file is not mistaken for a second run if another column %s', async (_, input) => {
+  const args = ['enqueue', 'task', '-', '--id-column', 'id'];
+  await ask(redis, args, { input: table(3) });
+  expect(await ask(redis, args, { input })).toMatchObject({ duplicates: 0 });
+});
+
 test('standard input is checked whole before anything is sent', async () => {
   const task = makeApp(redis).taskNamed('task');
   const refused = await run(redis, ['enqueue', 'task', '-'], { input: `${table(20_000)}1,2,3\n` });
@@ -109,9 +132,9 @@ test('--wait on a task with ignoreResult is refused before anything is sent', as
 });
 
 test('a file that is larger than the heap is streamed', async () => {
-  const cwd = project({ 'rows.jsonl': `${JSON.stringify({ text: 'x'.repeat(1_000) })}\n`.repeat(60_000) });
+  const cwd = project({ 'rows.jsonl': `${JSON.stringify({ text: 'x'.repeat(10_000) })}\n`.repeat(6_000) });
   const env = { NODE_OPTIONS: '--max-old-space-size=48' };
-  expect(await ask(redis, ['enqueue', 'task', 'rows.jsonl'], { cwd, env })).toMatchObject({ accepted: 60_000 });
+  expect(await ask(redis, ['enqueue', 'task', 'rows.jsonl'], { cwd, env })).toMatchObject({ accepted: 6_000 });
 });
 
 test('a list with repeated ids is refused with a way on, which sends the first row of each', async () => {

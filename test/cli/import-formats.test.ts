@@ -68,10 +68,16 @@ test.each([
   ['a cell that starts with a quoted word', 'name,city\n"Big" Al ,Oslo\n', [{ name: '"Big" Al', city: 'Oslo' }]],
   ['spaces inside quotes', 'a,b,c,d\n"x ",x , " x "\u00a0,"" \n', [{ a: 'x ', b: 'x', c: ' x ', d: '' }]],
   ['quotes inside quotes', 'a,b\n"""x"" ","""x""" \n', [{ a: '"x" ', b: '"x"' }]],
+  [
+    'a value that is spelt as its column',
+    'name\nname\n',
+    [{ name: 'name' }],
+    ['--columns', 'name', '--first-line', '2'],
+  ],
   ['a header alone', 'name,size\n', []],
   ['a column named __proto__', '__proto__,b\nx,y\n', [JSON.parse('{"__proto__":"x","b":"y"}')]],
-])('reads %s', async (_, content, rows) => {
-  expect(await rowsOf(content)).toEqual(rows);
+])('reads %s', async (_, content, rows, flags = []) => {
+  expect(await rowsOf(content, flags)).toEqual(rows);
 });
 
 test('integers that a double cannot hold keep their digits', async () => {
@@ -92,12 +98,47 @@ test("with -A, columns take the schema's spelling, even those that it does not r
   ]);
 });
 
+test("with -A, a title is told from the header by the schema's fields", async () => {
+  const schema = 'z.object({ ort: z.string().optional() })';
+  const cwd = project({
+    'tasks.js': appModule(`import { z } from 'zod';\napp.task('task', { schema: [${schema}] });`),
+  });
+  const input = 'Liste,März\nVorname,Ort\nAl,Oslo\n';
+  expect(await run(nowhere, enqueue('-', ['-A', 'tasks.js']), { cwd, input })).toMatchObject({
+    code: 2,
+    stderr: expect.stringContaining('add --header-line 2'),
+  });
+});
+
+test.each([
+  [
+    'Vorname,Rolle\nAl,user\nBo,customer\n',
+    expect.stringContaining('line 1 ("Vorname, Rolle") is taken for the header'),
+  ],
+  ['Name,Ort\nal,oslo\nBo,Rom\n', ''],
+  ['Vorname,Alter\nAl,30\nBo,40\n', ''],
+])('the header of %j is accepted, and is named unless something confirms it', async (input, stderr) => {
+  expect(await run(nowhere, enqueue('-', []), { input })).toEqual({
+    code: 0,
+    stdout: expect.stringContaining('Would send 2 requests'),
+    stderr,
+  });
+});
+
 describe('names the cause', () => {
   test.each([
     ['a title', `Customers\n${CLEAN}`, /line 1: "Customers" may be a title.*--header-line 2/],
     ['a title as wide as the table', `Customers,March,Final\n${CLEAN}`, /may be a title.*--header-line 2/],
     ['a title longer than the table', 'One\nTwo\nThree\nFour\nname;city\nAl;Oslo\n', /--header-line 5/],
     ['a title above a single column', 'Customers\nemail\nuser1@example.com\n', /--header-line 2/],
+    ['a wide title above words', 'Staff,March,Final\nName,City,Shift\nAl,Oslo,Late\n', /title.*--header-line 2/],
+    ['a title above one column of words', 'Staff\nname\nAl\n', /--header-line 2/],
+    ['a title above names in lower case', 'Liste;März\nvorname;ort\nAl;Oslo\nBo;Rom\n', /--header-line 2/],
+    ['a title above names in capitals', 'Liste;März\nVORNAME;ORT\nAl;Oslo\nBo;Rom\n', /--header-line 2/],
+    ['captions above words', 'Liste: alle,Stand: März\nVorname,Ort\nAl,Oslo\n', /--header-line 2/],
+    ['a merged title', 'Liste,Liste\nVorname,Ort\nAl,Oslo\n', /--header-line 2/],
+    ['a title above the id column', 'Liste,März\nVorname,Ort\nAl,Oslo\n', /--header-line 2/, ['--id-column', 'ort']],
+    ['a header repeated in one column', 'name\nAl\nname\nBo\n', /line 3: it repeats.*--columns name --first-line 2/],
     ['no header', 'user1@example.com,Al\nuser2@example.com,Bo\n', /looks like a row.*--columns/],
     ['two delimiters that both fit', 'a,b;c\nd,e;f\n', /--delimiter ',' or --delimiter ';'/],
     ['two columns of one name', 'a,a\n1,2\n', /two columns are named "a"/],

@@ -233,7 +233,7 @@ describe('-A with a tsconfig.json that extends a missing package', () => {
 test('JavaScript that Node can run is given to no compiler', async () => {
   const loaded = await packagesLoadedBy(['-A', join(project({ 'tasks.js': appModule('') }), 'tasks.js'), 'status']);
   expect(loaded).toContain('ioredis');
-  expect(loaded).not.toContain('@swc');
+  for (const name of ['jiti', '@swc', 'get-tsconfig']) expect(loaded).not.toContain(name);
 });
 
 describe.each(['module', 'commonjs'])('JavaScript of type "%s"', (type) => {
@@ -306,11 +306,15 @@ describe('what the module exports', () => {
       "export const app = Promise.reject(new Error('no database'));",
       'cannot load tasks.ts: no database (at tasks.ts:1)',
     ],
-    [
-      'export const app = new Promise(() => {});',
-      'cannot load tasks.ts: it waits for a promise that can never settle.',
-    ],
   ])('`%s` is refused in one line', async (code, message) => {
     expect(await load({ 'tasks.ts': code })).toMatchObject({ code: 2, stderr: `sheaf: ${message}\n` });
+  });
+
+  test('a promise that can never settle is refused in one line', async () => {
+    const cwd = project({ 'tasks.js': 'export const app = new Promise(() => {});' });
+    expect(await start(redis, ['-A', 'tasks.js', 'status'], { cwd }).ended).toMatchObject({
+      code: 2,
+      stderr: 'sheaf: cannot load tasks.js: it waits for a promise that can never settle.\n',
+    });
   });
 });

@@ -2,7 +2,7 @@ import { expect, onTestFinished, test } from 'vitest';
 import { startRedis } from '../../scripts/redis-server.js';
 import { samplesOf } from '../monitoring/support.js';
 import { makeApp, range, sendAll } from '../support/harness.js';
-import { appModule, project, run, startWorkerCommand } from './support.js';
+import { appModule, project, start, startWorkerCommand } from './support.js';
 
 const TASK = `app.batches('task', { flushEvery: 5, flushInterval: 600 }, (requests) => requests[0].reject(new Error('no')));`;
 
@@ -53,7 +53,7 @@ test.each([
 test('metrics bind to loopback, and a port that is taken gives one clear line', async () => {
   const { redis, cwd, url } = await setUp([]);
   expect(url.hostname).toBe('127.0.0.1');
-  const second = await run(redis, ['-A', 'tasks.js', 'worker', '--metrics-port', url.port], { cwd });
+  const second = await start(redis, ['-A', 'tasks.js', 'worker', '--metrics-port', url.port], { cwd }).ended;
   expect(second).toMatchObject({
     code: 2,
     stderr: expect.stringMatching(/^sheaf: cannot serve metrics: .*in use.*\n$/),

@@ -1,7 +1,8 @@
 import { execFileSync } from 'node:child_process';
+import { join } from 'node:path';
 import { expect, onTestFinished, test } from 'vitest';
 import { makeApp, sendAll, useRedis } from '../support/harness.js';
-import { appModule, project, run, startWorkerCommand } from './support.js';
+import { appModule, project, start, startWorkerCommand } from './support.js';
 
 const redis = useRedis();
 
@@ -26,6 +27,17 @@ const supervise = (count, flags = [], options = {}) =>
     ['--processes', String(count), ...flags],
     options,
   );
+
+// A child's clock and its checks go five times as fast, in its watchdog thread too. So 5 s of grace last 1 s.
+const FAST_CLOCK = `const [{ uptime }, every] = [process, setInterval];
+process.uptime = () => uptime() * 5;
+globalThis.setInterval = (run, ms) => every(run, ms === 250 ? 50 : ms);`;
+
+function superviseFast(flags = []) {
+  const preload = join(project({ 'fast.cjs': FAST_CLOCK }), 'fast.cjs');
+  return supervise(1, flags, { env: { NODE_OPTIONS: `--require "${preload}"` } });
+}
+
 const pidsOf = async (app) => (await app.taskNamed('pid').status()).workers.map(({ pid }) => pid);
 
 // An orphan that nobody has reaped still has a pid, but is not running.
@@ -66,7 +78,7 @@ test('a child that dies is replaced, after a longer wait each time', async () =>
 
 test('a child that cannot start gives one line and a non-zero exit', async () => {
   const cwd = project({ 'tasks.js': appModule(`${TASKS}\nif (process.send) throw new Error('port taken');`) });
-  const ended = await run(redis, ['-A', 'tasks.js', 'worker', '--processes', '2'], { cwd });
+  const ended = await start(redis, ['-A', 'tasks.js', 'worker', '--processes', '2'], { cwd }).ended;
   expect(ended).toMatchObject({
     code: 2,
     stderr: expect.stringMatching(/^sheaf: cannot load tasks.js: port taken.*\n$/),
@@ -74,7 +86,7 @@ test('a child that cannot start gives one line and a non-zero exit', async () =>
 });
 
 test('a child that blocks its event loop well past a timeLimit is killed, and its request is kept', async () => {
-  const supervisor = await supervise(1, ['--lease', '1']);
+  const supervisor = await superviseFast(['--lease', '1']);
   const app = makeApp(redis);
   const stuck = await app.sendTask('limited-block');
   await supervisor.until('task "limited-block" was stuck well past its timeLimit');
@@ -82,20 +94,20 @@ test('a child that blocks its event loop well past a timeLimit is killed, and it
 });
 
 test('a handler that ignores its signal costs its process, but only after the other batches have finished', async () => {
-  const supervisor = await supervise(1);
+  const supervisor = await superviseFast();
   const app = makeApp(redis);
-  const [neighbour] = await Promise.all([app.sendTask('sleep', [8_000]), app.sendTask('limited-hang')]);
+  const [neighbour] = await Promise.all([app.sendTask('sleep', [2_000]), app.sendTask('limited-hang')]);
   await supervisor.until('task "limited-hang" was stuck well past its timeLimit');
   expect(await neighbour.state()).toBe('SUCCESS');
 });
 
 test("a handler with no limit may block for longer than its neighbour's limit", async () => {
-  const supervisor = await supervise(1);
+  const supervisor = await superviseFast();
   const app = makeApp(redis);
   const pids = await pidsOf(app);
   await app.sendTask('limited-wait');
   await supervisor.until('waiting');
-  expect(await (await sendAll(app.taskNamed('block'), [9_000])).settled()).toEqual([{ state: 'SUCCESS' }]);
+  expect(await (await sendAll(app.taskNamed('block'), [2_500])).settled()).toEqual([{ state: 'SUCCESS' }]);
   expect([await (await app.sendTask('pid')).get()]).toEqual(pids);
 });
 

@@ -1,4 +1,4 @@
-import { spawn } from 'node:child_process';
+import { fork, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { mkdirSync, mkdtempSync, rmSync, symlinkSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
@@ -26,10 +26,11 @@ export function project(files, packageJson = { type: 'module' }) {
 export const appModule = (body) =>
   `import { App } from 'sheaf';\nexport const app = new App({ prefix: '${testPrefix()}' });\n${body}`;
 
-/** Starts the command on the test's Redis and prefix. It is killed when the test ends. */
+const withPrefix = (args) => (args.includes('-A') ? args : ['--prefix', testPrefix(), ...args]);
+
+/** Starts the command in a process of its own, on the test's Redis and prefix. It is killed when the test ends. */
 export function start(redis, args, { input, env, ...options } = {}) {
-  const prefix = args.includes('-A') ? [] : ['--prefix', testPrefix()];
-  const child = spawn(process.execPath, [join(root, 'dist/cli/main.js'), ...prefix, ...args], {
+  const child = spawn(process.execPath, [join(root, 'dist/cli/main.js'), ...withPrefix(args)], {
     env: { ...process.env, SHEAF_BROKER_URL: redis.url, ...env },
     ...options,
   });
@@ -44,8 +45,14 @@ export function start(redis, args, { input, env, ...options } = {}) {
         .slice(0, -1)
         .map((line) => JSON.parse(line)),
     logged: (message) => running.records().filter((record) => record.message.includes(message)),
-    until: (message, count = 1) =>
-      expect.poll(() => running.logged(message).length, { timeout: 45_000 }).toBeGreaterThanOrEqual(count),
+    /** Waits until `count` lines of the log have this message. It fails if the command ends without them. */
+    async until(message, count = 1) {
+      const isOver = running.ended.then(() => true);
+      while (running.logged(message).length < count) {
+        if (await Promise.race([isOver, once(child.stdout, 'data').then(() => false)])) break;
+      }
+      expect(running.logged(message).length, running.stdout + running.stderr).toBeGreaterThanOrEqual(count);
+    },
     ended: once(child, 'close').then(([code]) => ({ code, stdout: running.stdout, stderr: running.stderr })),
   };
   for (const name of ['stdout', 'stderr']) {
@@ -58,8 +65,25 @@ export function start(redis, args, { input, env, ...options } = {}) {
   return running;
 }
 
-/** Runs the command to its end, and gives its `code`, `stdout` and `stderr`. */
-export const run = (redis, args, options = {}) => start(redis, args, options).ended;
+/** The processes of host.js that are between commands. They end when the test file's process does. */
+const idleHosts = [];
+
+/**
+ * Runs the command to its end, and gives its `code`, `stdout` and `stderr`. Commands share a process, which is many
+ * times quicker. To test the process itself, as with signals, pipes, `env` or a worker, use `start`.
+ */
+export async function run(redis, args, { cwd = root, input = '', ...others } = {}) {
+  if (Object.keys(others).length > 0) return start(redis, args, { cwd, input, ...others }).ended;
+  const host =
+    idleHosts.pop() ?? fork(new URL('./host.js', import.meta.url), { execArgv: [], serialization: 'advanced' });
+  onTestFinished(() => void (idleHosts.includes(host) || host.kill('SIGKILL')));
+  const ended = await new Promise((resolve, reject) => {
+    host.removeAllListeners('exit').once('exit', (code) => reject(new Error(`the command's host exited with ${code}`)));
+    host.once('message', resolve).send({ args: withPrefix(args), cwd, broker: redis.url, input });
+  });
+  idleHosts.push(host);
+  return ended;
+}
 
 /**
  * Starts the command with its standard error posing as a terminal, so that it draws its progress bars.

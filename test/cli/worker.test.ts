@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { describe, expect, test } from 'vitest';
 import { freePort } from '../../scripts/redis-server.js';
 import { makeApp, range, sendAll, testPrefix, useRedis } from '../support/harness.js';
-import { appModule, project, run, start, startWorkerCommand } from './support.js';
+import { appModule, project, start, startWorkerCommand } from './support.js';
 
 const redis = useRedis();
 
@@ -155,7 +155,7 @@ test.each([
     'empty.js': 'export const x = 1;',
     'throws.ts': '\nthrow new Error("two\\nlines");',
   };
-  const ended = await run(redis, ['worker', ...(await flags())], { cwd: project(files) });
+  const ended = await start(redis, ['worker', ...(await flags())], { cwd: project(files) }).ended;
   expect(ended).toEqual({ code, stdout: '', stderr: expect.stringMatching(/^sheaf: .*\n$/) });
   expect(ended.stderr).toMatch(message);
   expect(ended.stderr).not.toContain('sec#ret');

@@ -1,8 +1,8 @@
 import type { Campaign, CampaignProgress, TaskClient } from '../../index.js';
 import type { GlobalFlags } from '../command.js';
 import { CommandError } from '../exit.js';
-import { didYouMean, withTask } from '../find-task.js';
-import { shorten } from '../text.js';
+import { suggestOrList, withTask } from '../find-task.js';
+import { note } from '../output.js';
 
 /** A campaign that Redis has, with its task and its progress when it was found. */
 export interface FoundCampaign {
@@ -11,7 +11,7 @@ export interface FoundCampaign {
   progress: CampaignProgress;
 }
 
-/** Runs an operator's command on one campaign, which must exist: `seal()` would create a misspelt one. */
+/** Runs an operator's command on a campaign that exists. Without this check, `seal()` would create a misspelt one. */
 export function withCampaign(
   flags: GlobalFlags,
   taskName: string,
@@ -36,6 +36,11 @@ export async function progressIfKnown(campaign: Campaign): Promise<CampaignProgr
   }
 }
 
+/** Warns if a campaign is paused. */
+export function noteIfPaused({ name }: Campaign, progress: CampaignProgress | undefined): void {
+  if (progress?.paused) note(`campaign "${name}" is paused, so its requests wait until it is resumed.`);
+}
+
 /** Whether the library refused something because of the state that a campaign is in. */
 export function isCampaignError(error: unknown): boolean {
   return error instanceof Error && error.name === 'CampaignError';
@@ -43,9 +48,6 @@ export function isCampaignError(error: unknown): boolean {
 
 async function noSuchCampaign(task: TaskClient, name: string): Promise<string> {
   const known = (await task.campaigns({ limit: 1_000 })).items.map((campaign) => campaign.name);
-  const others =
-    known.length > 0
-      ? `Its campaigns are: ${shorten(known.join(', '), 300)}.`
-      : 'It has none. A campaign is removed once resultExpires has passed since it ended.';
-  return `task "${task.name}" has no campaign named "${name}". ${(await didYouMean(name, known)) ?? others}`;
+  const ifNone = 'It has none. A campaign is removed once resultExpires has passed since it ended.';
+  return `task "${task.name}" has no campaign named "${name}". ${await suggestOrList(name, known, 'Its campaigns', ifNone)}`;
 }

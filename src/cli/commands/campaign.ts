@@ -1,13 +1,13 @@
 import { type Command, Option } from 'commander';
 import type { CampaignPage, CampaignSummary } from '../../index.js';
 import { describeProgress, describeState, hasEnded } from '../campaign/describe.js';
-import { type FoundCampaign, progressIfKnown, withCampaign } from '../campaign/find.js';
+import { type FoundCampaign, noteIfPaused, progressIfKnown, withCampaign } from '../campaign/find.js';
 import type { AnswerFlags, AskingFlags, GlobalFlags } from '../command.js';
 import { addCommand, jsonFlag, timerSeconds, wholeNumber, withFlags, yesFlag } from '../command.js';
 import { CommandError, exitCodeOfSignal, interruptible, stopSignal } from '../exit.js';
 import { findTask, noteIfStalled } from '../find-task.js';
 import { withApp } from '../open-app.js';
-import { answer, type Column, confirm, note, print, printAll, table } from '../output.js';
+import { answer, type Column, confirm, note, numberColumn, print, printAll, table } from '../output.js';
 import { counted, digits, shellWord, timestamp, toJson } from '../text.js';
 
 interface ListFlags extends AnswerFlags {
@@ -27,11 +27,9 @@ const COLUMNS: Column<CampaignSummary>[] = [
   { title: 'TASK', cell: ({ task }) => task },
   { title: 'CAMPAIGN', cell: ({ name }) => name },
   { title: 'STATE', cell: describeState },
-  ...(['total', 'pending', 'succeeded', 'failed', 'revoked'] as const).map((count) => ({
-    title: count.toUpperCase(),
-    cell: (campaign: CampaignSummary) => digits(campaign[count]),
-    isNumber: true,
-  })),
+  ...(['total', 'pending', 'succeeded', 'failed', 'revoked'] as const).map((count) =>
+    numberColumn(count.toUpperCase(), (campaign: CampaignSummary) => digits(campaign[count])),
+  ),
   { title: 'CREATED', cell: ({ createdAt }) => timestamp(createdAt) },
 ];
 
@@ -169,7 +167,7 @@ function wait(flags: WaitFlags, taskName: string, name: string): Promise<void> {
     void stopSignal().then((signal) => stop.abort(signal));
     if (flags.timeout !== undefined) setTimeout(() => stop.abort(), flags.timeout * 1000);
     if (progress.state === 'open') note(`campaign "${name}" is open, so it does not finish until it is sealed.`);
-    if (progress.paused) note(`campaign "${name}" is paused, so its requests wait until it is resumed.`);
+    noteIfPaused(campaign, progress);
     if (progress.pending > 0) await noteIfStalled(task);
 
     const last = hasEnded(progress) ? progress : await followCampaign(campaign, stop.signal);

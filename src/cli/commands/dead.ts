@@ -4,7 +4,7 @@ import type { AnswerFlags, AskingFlags, GlobalFlags } from '../command.js';
 import { addCommand, jsonFlag, wholeNumber, withFlags, yesFlag } from '../command.js';
 import { CommandError, EXIT, interruptible } from '../exit.js';
 import { withTask } from '../find-task.js';
-import { answer, type Column, confirm, note, print, printAll, table } from '../output.js';
+import { answer, type Column, confirm, note, numberColumn, print, printAll, table } from '../output.js';
 import { counted, digits, printable, shorten, timestamp, toJson } from '../text.js';
 
 /** The flags that narrow a command to some of a task's letters. */
@@ -40,7 +40,7 @@ const LETTER_COLUMNS: Column<DeadLetter>[] = [
 ];
 
 const GROUP_COLUMNS: Column<{ group: string; count: number }>[] = [
-  { title: 'COUNT', cell: ({ count }) => digits(count), isNumber: true },
+  numberColumn('COUNT', ({ count }) => digits(count)),
   { title: 'GROUP', cell: ({ group }) => group },
 ];
 

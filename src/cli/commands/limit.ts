@@ -3,10 +3,10 @@ import type { App, Limit, LimitStatus, RateOptions, WindowStatus } from '../../i
 import type { AnswerFlags, KeyFlags } from '../command.js';
 import { addCommand, jsonFlag, keyFlag, names, withFlags } from '../command.js';
 import { CommandError } from '../exit.js';
-import { didYouMean, requireKeys, withTask } from '../find-task.js';
+import { requireKeys, suggestOrList, withTask } from '../find-task.js';
 import { withApp } from '../open-app.js';
-import { answer, type Column, note, print, table } from '../output.js';
-import { describeRates, digits, shorten, timestamp, toJson } from '../text.js';
+import { answer, type Column, note, numberColumn, print, table } from '../output.js';
+import { describeRates, describeWindow, digits, shorten, timestamp, toJson } from '../text.js';
 
 interface SetFlags extends AnswerFlags, KeyFlags {
   requests?: string[];
@@ -23,9 +23,9 @@ interface Row {
 const COLUMNS: Column<Row>[] = [
   { title: 'LIMIT', cell: ({ limit }) => limit.name },
   { title: 'RATE', cell: ({ window }) => (window ? describeWindow(window) : 'none') },
-  { title: 'USED', cell: ({ window }) => (window ? digits(window.used) : '-'), isNumber: true },
+  numberColumn('USED', ({ window }) => (window ? digits(window.used) : '-')),
   { title: 'MORE FREE AT', cell: ({ window }) => (window?.freeAt ? timestamp(window.freeAt) : '-') },
-  { title: 'RESERVE', cell: ({ limit }) => (limit.reserve ? `${digits(limit.reserve * 100)}%` : '-'), isNumber: true },
+  numberColumn('RESERVE', ({ limit }) => (limit.reserve ? `${digits(limit.reserve * 100)}%` : '-')),
   { title: 'STATE', cell: ({ limit }) => describeState(limit) },
   { title: 'TASKS WAITING', cell: ({ limit }) => shorten(limit.waiting.join(', '), 80) || '-' },
 ];
@@ -36,7 +36,7 @@ export function declareLimit(program: Command): void {
     'limit list',
     'limit set provider --requests 5/s 50000/d',
   ]);
-  const ofKey = "act on this key's limit instead, and take the name for that of its task";
+  const ofKey = 'act on the limit of this key of groupBy; <name> is then the name of its task';
 
   addCommand(parent, 'list [names...]', 'show what is used of each window, and when more is free', [
     'limit list',
@@ -132,7 +132,7 @@ function overrideKey(
   });
 }
 
-/** Gives a shared limit that the app defines or Redis knows: `set()` would create a misspelt one. */
+/** Gives a shared limit that the app defines or Redis knows. Without this check, `set()` would create a misspelt one. */
 async function findLimit(app: App, name: string, advice = ''): Promise<Limit> {
   const known = await app.limitNames();
   if (known.includes(name)) return app.limitNamed(name);
@@ -141,20 +141,18 @@ async function findLimit(app: App, name: string, advice = ''): Promise<Limit> {
       `"${name}" is a task, not a shared limit. To set or clear the limit of one of its keys, add --key.${advice}`,
     );
   }
-  const others =
-    known.length > 0
-      ? `The limits are: ${shorten(known.join(', '), 300)}.`
-      : `Redis at ${app.brokerLabel} has none under this prefix.`;
-  throw new CommandError(`no shared limit is named "${name}". ${(await didYouMean(name, known)) ?? others}${advice}`);
+  const hint = await suggestOrList(
+    name,
+    known,
+    'The limits',
+    `Redis at ${app.brokerLabel} has none under this prefix.`,
+  );
+  throw new CommandError(`no shared limit is named "${name}". ${hint}${advice}`);
 }
 
 /** A window without its count, as in "requests/10s". */
 function periodOf({ of, rate }: WindowStatus): string {
   return rate.replace(/^\d+/, of);
-}
-
-function describeWindow({ of, rate }: WindowStatus): string {
-  return describeRates({ [of]: rate });
 }
 
 function describeWindows(windows: WindowStatus[]): string {

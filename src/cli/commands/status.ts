@@ -7,7 +7,6 @@ import { EXIT, exitCodeOf, messageOf, stopSignal } from '../exit.js';
 import { findTask } from '../find-task.js';
 import { withApp } from '../open-app.js';
 import { note, paint, print } from '../output.js';
-import { readLimits, readTask, render } from '../status-report.js';
 import { oneLine, printable, timestamp, toJson } from '../text.js';
 
 interface StatusFlags extends AnswerFlags {
@@ -34,6 +33,7 @@ export function declareStatus(program: Command): void {
 /** Prints the counts of every task, or of some tasks with their rules, keys and workers. */
 function status(flags: StatusFlags, names: string[]): Promise<void> {
   return withApp(flags, async (app) => {
+    const { readLimits, readTask, render } = await import('../status-report.js');
     for (const name of names) await findTask(app, name);
     const look = async (): Promise<string> => {
       const shown = names.length > 0 ? names : await app.taskNames();

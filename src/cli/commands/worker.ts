@@ -1,25 +1,7 @@
-import type { Command } from 'commander';
-import { InvalidArgumentError, Option } from 'commander';
-import type { App, TaskClient } from '../../index.js';
+import { type Command, InvalidArgumentError, Option } from 'commander';
 import { addCommand, names, port, seconds, wholeNumber, withFlags } from '../command.js';
-import { CommandError, exitCodeOfSignal, stopSignal } from '../exit.js';
-import { openApp } from '../open-app.js';
-import { describeLeft, drain } from '../serve/burst.js';
-import type { Endpoints } from '../serve/endpoints.js';
-import { Log, printBanner } from '../serve/log.js';
-import {
-  catchUncaught,
-  closeApp,
-  makeWorker,
-  type Reporter,
-  reportingLogger,
-  reportWork,
-  tasksOf,
-  type WorkerFlags,
-  type WorkerOrSupervisor,
-} from '../serve/reports.js';
-import { span } from '../text.js';
-import { isWatched, stopFromWatcher, tellWatcher } from '../watch/link.js';
+import { CommandError } from '../exit.js';
+import type { WorkerFlags } from '../serve/lifecycle.js';
 
 /** Declares `sheaf worker`. */
 export function declareWorker(program: Command): void {
@@ -33,7 +15,7 @@ export function declareWorker(program: Command): void {
     .option('-c, --concurrency <batches>', 'how many batches a process runs at once (default: 8)', wholeNumber(1))
     .option('--tasks <names>', 'serve only these tasks, with commas between', names)
     .option('-l, --loglevel <level>', 'debug, info, warn or error', logLevel, 'info')
-    .option('--lease <seconds>', 'how long it may be unheard before it counts as lost (default: 15)', seconds)
+    .option('--lease <seconds>', 'how long it may be out of contact before it is taken for dead (default: 15)', seconds)
     .option('--shutdown-timeout <seconds>', 'how long running batches get to finish', seconds, 25)
     .option('--processes <count>', 'supervise this many worker processes', wholeNumber(1, 1_024))
     .option('--metrics-port <port>', 'serve /metrics and /healthz on this port', port)
@@ -45,104 +27,8 @@ export function declareWorker(program: Command): void {
 
 async function worker(flags: WorkerFlags): Promise<void> {
   if (flags.app === undefined) throw new CommandError('a worker needs its tasks, as in: sheaf -A tasks.ts worker');
-  const log = new Log(flags.loglevel);
-  if (flags.watch && !isWatched()) await (await import('../watch/watcher.js')).watchWorker(flags.app, flags, log);
-  else await new WorkerCommand(flags, log).run();
-}
-
-/** Runs the app's tasks until a signal, an uncaught error, a watcher or the end of a burst stops it. */
-class WorkerCommand {
-  /** Resolves when something from outside says to stop. */
-  readonly #mustStop: Promise<undefined>;
-  #signal: NodeJS.Signals | undefined;
-  #endpoints: Endpoints | undefined;
-
-  constructor(
-    private readonly flags: WorkerFlags,
-    private readonly log: Log,
-  ) {
-    // Listen for signals from the start: the first process of a container ignores any signal that has no listener.
-    const signalled = stopSignal().then((signal) => {
-      this.#signal = signal;
-    });
-    const stops = [signalled, catchUncaught(this.#report), ...(flags.watch ? [stopFromWatcher()] : [])];
-    this.#mustStop = Promise.race(stops).then(() => undefined);
-  }
-
-  async run(): Promise<void> {
-    const { flags, log } = this;
-    if (flags.watch) (await import('../watch/loaded.js')).reportLoadedFiles(this.#report);
-    const app = await this.#unlessStopped(openApp(flags, { logger: reportingLogger(this.#report) }));
-    let isDrained = false;
-    if (app) {
-      try {
-        const prepared = await this.#unlessStopped(this.#prepare(app));
-        if (prepared) isDrained = await this.#serve(prepared.workers, prepared.tasks);
-      } finally {
-        await closeApp(app, flags, this.#report);
-      }
-      log.write('info', 'stopped');
-    }
-    // A scheduler must not take a burst that was cut short for one that is done.
-    if (flags.burst && !isDrained && this.#signal) process.exitCode ||= exitCodeOfSignal(this.#signal);
-  }
-
-  readonly #report: Reporter = (report) => {
-    if (report.kind === 'measurement') this.#endpoints?.instruments.record(report.measurement);
-    else if (report.kind === 'loaded') tellWatcher(report.file);
-    else this.log.report(report);
-  };
-
-  #unlessStopped<T>(work: Promise<T>): Promise<T | undefined> {
-    return Promise.race([work, this.#mustStop]);
-  }
-
-  /** Connects, serves the metrics and prints the banner. No batch is taken yet. */
-  async #prepare(app: App): Promise<{ workers: WorkerOrSupervisor; tasks: () => TaskClient[] }> {
-    const { flags } = this;
-    const { processes, metricsPort, metricsHost } = flags;
-    // A supervisor never starts this worker. It is made anyway, so that a bad flag is reported once, not by every child.
-    const worker = makeWorker(app, flags);
-    const tasks = tasksOf(app, worker);
-    reportWork(app, worker, flags, this.#report);
-    const workers = processes
-      ? new (await import('../serve/supervisor.js')).Supervisor(processes, flags, this.#report)
-      : worker;
-    await app.connect();
-    let metricsUrl: string | undefined;
-    if (metricsPort !== undefined) {
-      this.#endpoints = new (await import('../serve/endpoints.js')).Endpoints(app, () => worker.tasks, workers);
-      metricsUrl = await this.#endpoints.listen(metricsPort, metricsHost);
-    }
-    printBanner(this.log, { app, tasks, concurrency: worker.concurrency, processes, metricsUrl });
-    return { workers, tasks: () => tasksOf(app, worker) };
-  }
-
-  /** Starts the workers, and stops them again. Gives true if a burst came to its end. */
-  async #serve(workers: WorkerOrSupervisor, tasks: () => TaskClient[]): Promise<boolean> {
-    const { flags, log } = this;
-    const isReady = await this.#unlessStopped(workers.start().then(() => true));
-    if (isReady) log.write('info', 'ready');
-    const stopping = new AbortController();
-    try {
-      const left = await (flags.burst && isReady
-        ? this.#unlessStopped(drain(tasks, workers, stopping.signal))
-        : this.#mustStop);
-      if (left) {
-        const sentence = ['drained', ...left.map(describeLeft)].join('; ');
-        log.write('info', log.isTerminal ? sentence : 'drained', { left });
-        return true;
-      }
-      const signal = this.#signal;
-      const advice = `running batches have ${span(flags.shutdownTimeout)} to finish.`;
-      const shortcut = signal ? ' A second signal ends them at once.' : '';
-      log.write('info', log.isTerminal ? `stopping: ${advice}${shortcut}` : 'stopping', { signal });
-      return false;
-    } finally {
-      stopping.abort();
-      await workers.stop();
-    }
-  }
+  const { runWorker } = await import('../serve/run-worker.js');
+  await runWorker(flags.app, flags);
 }
 
 /** Reads a log level. Celery's spellings, such as INFO and warning, work too. */

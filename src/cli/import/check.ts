@@ -18,7 +18,7 @@ export async function checkRows(rows: Rows, task: TaskClient, flags: ImportFlags
   return { total: count - repeats, repeats, calls: () => callsOf(rows, flags, ids) };
 }
 
-/** Identical rows share the id made from their content. Each is still a request, so the copies are numbered. */
+/** Whether identical rows are each sent. Their content gives them the same id, so the copies get numbered ones. */
 function sendsCopies({ idColumn, skipRepeats }: ImportFlags): boolean {
   return idColumn === undefined && !skipRepeats;
 }

@@ -31,7 +31,7 @@ export async function* checkMargins(rows: AsyncGenerator<Row>, flags: ImportFlag
     yield !flags.lastLine && isTotals(held) ? markAmbiguous(held, 'totals', '--last-line', held.line - 1) : held;
 }
 
-/** Whether a row has nothing but a short word or sign above some of the next row's numbers. */
+/** Whether each filled cell of a row is a short word or sign, such as "kg", with a number under it in the next row. */
 function isUnits(row: Row, next: Row): boolean {
   const below = cellsOf(next);
   return (

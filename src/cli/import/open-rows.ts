@@ -31,8 +31,9 @@ export async function openRows(source: Source, path: string, flags: ImportFlags,
     }
     return () => between(jsonRows(source, flags.format !== undefined), flags);
   }
-  const layout = findLayout(sample, flags);
-  const names = await spellAsSchema(layout.names, task);
+  const fields = await fieldsOf(task);
+  const layout = findLayout(sample, flags, fields);
+  const names = spellAsSchema(layout.names, fields);
   return () => checkMargins(between(tableRows(source, { ...layout, names }), flags), flags);
 }
 
@@ -46,11 +47,11 @@ async function sampleOf(source: Source): Promise<string> {
 }
 
 /** Gives a column such as "First Name" the spelling that the task's schema has for it, such as "firstName". */
-async function spellAsSchema(names: string[], task: TaskClient): Promise<string[]> {
-  const fields = new Map((await fieldsOf(task)).map((field) => [foldName(field), field]));
+function spellAsSchema(names: string[], fields: string[]): string[] {
+  const spellings = new Map(fields.map((field) => [foldName(field), field]));
   const taken = new Set(names);
   return names.map((name) => {
-    const field = fields.get(foldName(name));
+    const field = spellings.get(foldName(name));
     if (field === undefined || taken.has(field)) return name;
     taken.add(field);
     note(`the column "${name}" is sent as "${field}", as the task's schema spells it.`);

@@ -8,7 +8,7 @@ import type { CheckedFile, ImportFlags, RowCall } from './row.js';
 // A group holds the id of each of its requests, so a file is sent as many small groups, to bound the memory.
 const GROUP_SIZE = 2_000;
 
-/** What Redis made of some rows. A task's answer also has their ids, and a campaign's has not. */
+/** How many of some rows Redis accepted. `delayMany()` also gives their ids, and a campaign's `add()` does not. */
 type Sent = GroupResult | { accepted: number; duplicates: number };
 
 /** Sends the rows of a checked file, and knows how far it has got. */

@@ -1,7 +1,7 @@
 import { Readable } from 'node:stream';
 import { CsvError, parse } from 'csv-parse';
 import { CommandError } from '../exit.js';
-import { counted, shorten } from '../text.js';
+import { counted, shellWord, shorten } from '../text.js';
 import { type Cells, isBlank, PARSING, toCells } from './cells.js';
 import { findDelimiter, sampleRows } from './delimiter.js';
 import { findHeader } from './header.js';
@@ -21,8 +21,8 @@ export interface Layout {
 
 const QUOTING = 'A cell that starts with a quote must end with one, and have each quote inside it doubled.';
 
-/** Works out a table's layout from the flags and the start of its text. */
-export function findLayout(sample: string, flags: ImportFlags): Layout {
+/** Works out a table's layout from the start of its text, the flags, and the fields of the task's schema. */
+export function findLayout(sample: string, flags: ImportFlags, fields: string[]): Layout {
   const { headerLine, columns } = flags;
   // Excel's way to name the delimiter.
   const declared = /^"?sep=(.)"?\n/i.exec(sample)?.[1];
@@ -31,7 +31,8 @@ export function findLayout(sample: string, flags: ImportFlags): Layout {
   const [first, ...others] = sampleRows(sample, delimiter, firstLine);
   if (headerLine && first?.line !== headerLine)
     throw new CommandError(`--header-line: line ${headerLine} has no header.`);
-  const header = first && (headerLine ? first : columns ? undefined : findHeader([first, ...others]));
+  const expected = flags.idColumn === undefined ? fields : [...fields, flags.idColumn];
+  const header = first && (headerLine ? first : columns ? undefined : findHeader([first, ...others], expected));
   const names = columns ?? header?.cells.map((cell) => cell.trim()) ?? [];
   const twice = firstRepeat(names.filter(Boolean));
   if (twice) throw unreadable(header?.line ?? 1, `two columns are named "${shorten(twice, 40)}". Rename one.`);
@@ -67,10 +68,14 @@ export async function* tableRows(source: Source, layout: Layout): AsyncGenerator
 }
 
 function toRow(layout: Layout, { line, cells, hasRunawayQuote }: Cells): Row | undefined {
-  const { names, header, delimiter } = layout;
+  const { names, header, delimiter, fromLine } = layout;
   if (cells.every(isBlank)) return undefined;
-  // Files that were joined repeat their header. In a single column, the same text may well be a value.
-  if (names.length > 1 && header?.cells.every((name, at) => name.trim() === cells[at]?.trim())) return undefined;
+  // Files that were joined repeat their header. In a single column, the same text may also be a value.
+  if (header?.cells.every((name, at) => name.trim() === cells[at]?.trim())) {
+    if (names.length > 1) return undefined;
+    const asValue = `--columns ${shellWord(names.join())} --first-line ${fromLine} and no --header-line`;
+    return { line, fault: `it repeats the header. If files were joined, delete it. If it is a value, use ${asValue}.` };
+  }
   if (hasRunawayQuote) return { line, fault: `a quote is out of place. ${QUOTING}` };
 
   const stray = cells.findIndex((cell, at) => !names[at] && !isBlank(cell));

@@ -1,7 +1,8 @@
 // How a compiled file finds and sees the modules that it imports.
 import { isBuiltin } from 'node:module';
 import type { Jiti } from 'jiti';
-import { isEsModule, pathsOf } from './project.js';
+import { isEsModule } from './package-type.js';
+import { pathsOf } from './tsconfig.js';
 
 type Exports = Record<PropertyKey, unknown>;
 
@@ -32,7 +33,7 @@ export function link(filename: string, ...[require, importModule, resolve]: Link
   ];
 }
 
-/** jiti's own view of a module remembers the first value of each export, so `export let` would never be seen to change. */
+/** Gives a live view of a module's exports. jiti's own view keeps each first value, so an `export let` never changes. */
 function viewOf(exported: unknown, isEs: boolean): unknown {
   if (!hasMembers(exported)) return exported;
   return new Proxy(exported, {
@@ -55,8 +56,8 @@ function defaultOf(exported: Exports, isEs: boolean): unknown {
   if (!('default' in exported)) return exported;
   const whole = exported.default;
   if (!hasMembers(whole) || !whole.__esModule || !('default' in whole)) return whole;
-  // This is CommonJS that was compiled from an ES module. tsc's CommonJS takes its default, and Node's ES modules take
-  // the whole. A function is given to both, since the whole could not be called.
+  // This is CommonJS that was compiled from an ES module. A default import gives its `exports.default` in CommonJS, as
+  // under tsc, and its whole `exports` in an ES module, as under Node. A default function is given in both cases.
   return !isEs || typeof whole.default === 'function' ? whole.default : whole;
 }
 

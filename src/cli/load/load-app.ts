@@ -14,7 +14,7 @@ interface Exports {
 
 /** Imports the user's module, in TypeScript or JavaScript, and gives the app that it exports. */
 export async function loadApp(path: string): Promise<App> {
-  const file = findModule(resolve(path));
+  const file = await findModule(resolve(path));
   if (!file) throw new CommandError(`there is no module at ${resolve(path)}. Check the path after -A.`);
   const exported = (await runUsersCode(path, () => importModule(file))) as Exports | undefined;
 

@@ -2,7 +2,7 @@
 import { createRequire } from 'node:module';
 import type { Options, Output, TransformConfig } from '@swc/core';
 import type { TsConfigJson } from 'get-tsconfig';
-import { tsconfigOf, typescriptVersionOf } from './project.js';
+import { tsconfigOf, typescriptVersionOf } from './tsconfig.js';
 
 type CompilerOptions = TsConfigJson.CompilerOptions;
 

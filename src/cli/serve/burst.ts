@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { TaskClient, TaskStatus } from '../../index.js';
 import { counted, digits } from '../text.js';
-import type { WorkerOrSupervisor } from './reports.js';
+import type { WorkerOrSupervisor } from './lifecycle.js';
 
 const LOOK_MS = 150;
 // While handlers run, they may send more. A short batch waits this long for those, and then it is flushed anyway,
@@ -29,7 +29,7 @@ const HOLDS: Record<NonNullable<Left['heldBy']>, string> = {
 };
 
 /**
- * Resolves once the workers have nothing in hand, and nothing that is ready can run. It rejects if Redis is away for the
+ * Resolves once the workers hold no requests, and nothing that is ready can run. It rejects if Redis is away for the
  * app's `sendTimeout`.
  */
 export async function drain(

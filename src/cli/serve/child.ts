@@ -5,17 +5,8 @@ import type { App } from '../../index.js';
 import { exit, exitCodeOf, messageOf } from '../exit.js';
 import { openApp } from '../open-app.js';
 import { toJson } from '../text.js';
-import {
-  catchUncaught,
-  closeApp,
-  type Health,
-  makeWorker,
-  type Report,
-  reportingLogger,
-  reportWork,
-  tasksOf,
-  type WorkerFlags,
-} from './reports.js';
+import { catchUncaught, closeApp, type Health, makeWorker, tasksOf, type WorkerFlags } from './lifecycle.js';
+import { type Report, reportingLogger, reportWork } from './reports.js';
 import { TimeLimitEnforcer } from './time-limits.js';
 import { CHECK_MS } from './watchdog.js';
 
@@ -74,7 +65,7 @@ async function serve(app: App, flags: WorkerFlags): Promise<void> {
   let hasStarted = false;
   let lastSent: ChildState | undefined;
   const sendState = (): void => {
-    // Only a burst needs to know, and it changes often.
+    // `isBusy` changes often, and only a burst needs it, so it is otherwise always false.
     const isBusy = flags.burst === true && (worker.isBusy || !hasStarted);
     const state = { isHealthy: worker.isHealthy, isBusy, stuck: worker.stuck };
     if (!isDeepStrictEqual(state, lastSent)) send({ kind: 'state', state });
@@ -88,7 +79,7 @@ async function serve(app: App, flags: WorkerFlags): Promise<void> {
   setInterval(sendState, CHECK_MS);
   // With a backlog, a handler may block or kill the process before start() has resolved.
   worker.once('batchStart', sendReady);
-  // The supervisor must not take a child for idle while a handler blocks its event loop.
+  // The supervisor must not think that a child is idle while a handler blocks its event loop.
   if (flags.burst) worker.on('batchStart', () => lastSent?.isBusy || sendState());
   if (await Promise.race([worker.start().then(() => true), mustStop])) sendReady();
 

@@ -6,7 +6,7 @@ import type { App } from '../../index.js';
 import { Instruments } from '../../metrics/instruments.js';
 import { CommandError, messageOf } from '../exit.js';
 import { counted, printable, span } from '../text.js';
-import type { Health } from './reports.js';
+import type { Health } from './lifecycle.js';
 
 /** Serves a worker's metrics to Prometheus, and its health check. */
 export class Endpoints {

@@ -3,7 +3,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { CommandError, EXIT } from '../exit.js';
 import { span } from '../text.js';
 import type { ChildMessage, ChildState, SupervisorMessage } from './child.js';
-import { type Health, LEAVING_MS, type Reporter, type WorkerFlags } from './reports.js';
+import { type Health, LEAVING_MS, type WorkerFlags } from './lifecycle.js';
+import type { Reporter } from './reports.js';
 import { KILL_REASON_FD } from './watchdog.js';
 
 const FIRST_BACKOFF_MS = 250;

@@ -5,8 +5,8 @@ import { once } from 'node:events';
 import { basename, dirname, relative, resolve, sep } from 'node:path';
 import { type FSWatcher, watch } from 'chokidar';
 import { messageOf, stopSignal } from '../exit.js';
+import { LEAVING_MS, type WorkerFlags } from '../serve/lifecycle.js';
 import type { Log } from '../serve/log.js';
-import { LEAVING_MS, type WorkerFlags } from '../serve/reports.js';
 import { STOP, WATCHER_PID, type WatchedMessage } from './link.js';
 
 // Saves that come this close together, as from a formatter or a compiler, cause one restart.
@@ -27,7 +27,7 @@ class Watcher {
   /** The folders in which every source file is watched, since any of them may mend a worker that does not load. */
   readonly #roots: string[];
   readonly #files: FSWatcher;
-  /** The files that any run has loaded. A run that fails early says little, so those of earlier runs are kept. */
+  /** The files that any run has loaded. Those of earlier runs are kept, since a run that fails early loads few. */
   readonly #loaded = new Set<string>();
   /** The files that have changed since the last run began. */
   readonly #changed = new Set<string>();
@@ -98,7 +98,7 @@ class Watcher {
   #onLoaded(file: string): void {
     if (this.#loaded.has(file) || this.#isStopped) return;
     this.#loaded.add(file);
-    // It may be in a linked package, for example.
+    // A file outside the project's folders, as in a linked package, is not watched yet.
     if (!this.#isInProject(file, true)) this.#files.add(file);
     // It may have been saved between being read and being reported.
     if (this.#changed.has(file)) this.#restartSoon(file);
@@ -116,7 +116,7 @@ class Watcher {
   }
 
   #restartSoon(file: string): void {
-    // The next run has yet to read its files.
+    // A restart is under way, and the new worker will load the changed file.
     if (this.#ending) return;
     clearTimeout(this.#timer);
     this.#timer = setTimeout(async () => {
@@ -130,7 +130,7 @@ class Watcher {
     }, QUIET_MS);
   }
 
-  /** It sends a message and no signal, so that a Ctrl-C during a restart is the first signal that the child hears. */
+  /** Stops the child with a message. After a signal, a Ctrl-C would count as a second one, and kill its batches. */
   async #endChild(): Promise<void> {
     const child = this.#child;
     if (!child) return;

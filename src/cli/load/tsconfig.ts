@@ -1,7 +1,7 @@
-// What a user's package.json and tsconfig.json say about one of their files.
-import { existsSync, readFileSync } from 'node:fs';
+// What a user's tsconfig.json and installed TypeScript say about one of their files.
+import { existsSync } from 'node:fs';
 import { createRequire } from 'node:module';
-import { dirname, join, resolve } from 'node:path';
+import { dirname, resolve } from 'node:path';
 import { createFilesMatcher, createPathsMatcher, getTsconfig, parseTsconfig, type TsConfigResult } from 'get-tsconfig';
 
 const cache = new Map<string, string>();
@@ -26,16 +26,6 @@ export function pathsOf(file: string): (id: string) => string[] {
     // A deployment's tsconfig.json often extends a package that only developers install. JavaScript can do without it.
     if (/\.[cm]?js$/.test(file)) return () => [];
     throw error;
-  }
-}
-
-/** Whether a file's extension, or else the `type` of its package, makes it an ES module. */
-export function isEsModule(file: string): boolean {
-  if (/\.[cm][jt]sx?$/.test(file)) return /\.m[jt]sx?$/.test(file);
-  for (let folder = dirname(file); ; folder = dirname(folder)) {
-    const manifest = join(folder, 'package.json');
-    if (existsSync(manifest)) return JSON.parse(readFileSync(manifest, 'utf8').trim()).type === 'module';
-    if (folder === dirname(folder)) return false;
   }
 }
 

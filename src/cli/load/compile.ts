@@ -1,19 +1,37 @@
-// Turns one of the user's files into the script that jiti runs. TypeScript is compiled first. Then jiti's own compiler
-// turns imports and exports into calls.
+// Sets up jiti to find, compile and run the user's files that Node cannot run as they are.
 import { Module } from 'node:module';
-import { pathToFileURL } from 'node:url';
-import { createJiti, type TransformOptions, type TransformResult } from 'jiti';
-import { LINK } from './link.js';
+import { fileURLToPath, pathToFileURL } from 'node:url';
+import { createJiti, type Jiti, type TransformOptions, type TransformResult } from 'jiti';
+import { LINK, link } from './link.js';
 import { compileTypeScript } from './typescript.js';
 
+const EXTENSIONS = ['.js', '.mjs', '.cjs', '.ts', '.tsx', '.mts', '.cts', '.mtsx', '.ctsx', '.jsx'];
 const INLINE_MAP = /\n\/\/# sourceMappingURL=data:application\/json;(?:charset=utf-8;)?base64,(.*)\s*$/;
 
 const plainJiti = createJiti(import.meta.url, { fsCache: false });
 // Node keeps a source map only as long as its module.
 const mapHolders: Module[] = [];
 
-/** jiti's `transform` option. */
-export function transform(options: TransformOptions): TransformResult {
+/** The file that an absolute path means, if there is one. */
+export function resolveModule(path: string): string | undefined {
+  const url = createJiti(path, { fsCache: false, extensions: EXTENSIONS }).esmResolve(path, { try: true });
+  return url && fileURLToPath(url);
+}
+
+/** A loader for this file and all that it imports. */
+export function loaderFor(entry: string): Jiti {
+  return createJiti(entry, {
+    transform,
+    extensions: EXTENSIONS,
+    interopDefault: false,
+    virtualModules: { [LINK]: link },
+    // The cache may be in the shared temporary folder, where another user could plant code.
+    fsCache: false,
+  });
+}
+
+/** Turns a file into a script. TypeScript is compiled first, and then jiti turns imports and exports into calls. */
+function transform(options: TransformOptions): TransformResult {
   const { source, filename = '', ts } = options;
   const common = { ...options, ts: false, jsx: false, interopDefault: true };
   const opening = `return (${options.async ? 'async ' : ''}(require, jitiImport, jitiESMResolve) => {`;
