@@ -1,10 +1,10 @@
-// The gauges that a scrape reads from Redis. No label has a key or an id, and few have a campaign's name, so the number
-// of series depends on the code's tasks and limits and not on its data.
+// The gauges that a scrape reads from Redis. No label has a key or an id, and campaign-names.ts rations the names of
+// campaigns, so the number of series depends on the code's tasks and limits and not on its data.
 import type { App, CampaignSummary, TaskClient, WindowStatus } from '../index.js';
 
 const MOST_CAMPAIGNS = 10;
 
-/** The help and the labels of each. */
+/** For each gauge, its help text and then the names of its labels. */
 export const GAUGES = {
   backlog: ['Requests in Redis, over all workers.', 'task', 'state'],
   waiting: ['Waiting requests, by priority.', 'task', 'priority'],
@@ -27,7 +27,10 @@ export type GaugeName = keyof typeof GAUGES;
 /** One value of a gauge. */
 export type Sample = [name: GaugeName, labels: Record<string, string>, value: number];
 
-/** Adds the samples of some tasks and of the limits that they share, as each is read. One that fails is left out. */
+/**
+ * Reads some tasks and the limits that they share, and leaves out any that cannot be read.
+ * @param samples Gets each sample as it arrives, so that a caller who stops waiting has those that were read.
+ */
 export async function readSamples(app: App, tasks: string[], samples: Sample[]): Promise<void> {
   const limits = new Set<string>();
   await Promise.allSettled(tasks.map(async (name) => samples.push(...(await ofTask(app.taskNamed(name), limits)))));
@@ -39,7 +42,7 @@ export async function readSamples(app: App, tasks: string[], samples: Sample[]):
   );
 }
 
-/** @param limits It adds the names of the limits that the task shares. */
+/** Reads one task, and adds the names of its shared limits to `limits`. */
 async function ofTask(client: TaskClient, limits: Set<string>): Promise<Sample[]> {
   const [status, { priorities, largestKeys }, campaigns] = await Promise.all([
     client.status(),
@@ -80,7 +83,7 @@ function ofWindows(name: GaugeName, labels: Sample[1], windows: WindowStatus[]):
   return windows.map(({ of, rate, used, count }) => [name, { ...labels, of, rate }, used / count]);
 }
 
-/** A sample for each of some values, whose names go in one more label. */
+/** Makes a sample for each field of `values`, with the field's name as the value of `label`. */
 function by(name: GaugeName, labels: Sample[1], label: string, values: Record<string, number>): Sample[] {
   return Object.entries(values).map(([word, value]) => [name, { ...labels, [label]: word }, value]);
 }

@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Counter, Gauge, Histogram, type Registry, type RegistryContentType } from 'prom-client';
 import type { App, Trigger } from '../index.js';
+import { CampaignNames } from './campaign-names.js';
 import { GAUGES, type GaugeName, readSamples, type Sample } from './gauges.js';
 import { type Measurement, OUTCOME_EVENTS } from './measure.js';
 
@@ -34,9 +35,10 @@ export class Instruments {
   readonly #gauges = new Map<GaugeName, Gauge>();
   readonly #healthy: Gauge;
   readonly #started = new Set<string>();
+  readonly #campaignNames = new CampaignNames();
   #reading: Promise<void> | undefined;
 
-  /** The instruments that a registry has, which are added to it if need be. */
+  /** Gives a registry's instruments, and first adds them to it if it has none. */
   static in(registry: AnyRegistry): Instruments {
     const healthy = registry.getSingleMetric('sheaf_healthy') as { [OWNER]?: Instruments } | undefined;
     return healthy?.[OWNER] ?? new Instruments(registry);
@@ -118,6 +120,10 @@ export class Instruments {
 
     // What could not be read is left out, since its last values would look current.
     for (const gauge of this.#gauges.values()) gauge.reset();
-    for (const [name, labels, value] of samples) this.#gauges.get(name)?.set(labels, value);
+    for (const [name, labels, value] of samples) {
+      const { task = '', campaign } = labels;
+      if (campaign === undefined || this.#campaignNames.admit(task, campaign))
+        this.#gauges.get(name)?.set(labels, value);
+    }
   }
 }

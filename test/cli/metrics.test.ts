@@ -1,7 +1,9 @@
-import { expect, onTestFinished, test } from 'vitest';
+import { registerMetrics } from 'sheaf/metrics';
+import { expect, onTestFinished, test, vi } from 'vitest';
 import { startRedis } from '../../scripts/redis-server.js';
 import { samplesOf } from '../monitoring/support.js';
 import { makeApp, range, sendAll } from '../support/harness.js';
+import { ownRedis } from '../support/servers.js';
 import { appModule, project, start, startWorkerCommand } from './support.js';
 
 const TASK = `app.batches('task', { flushEvery: 5, flushInterval: 600 }, (requests) => requests[0].reject(new Error('no')));`;
@@ -58,4 +60,32 @@ test('metrics bind to loopback, and a port that is taken gives one clear line', 
     code: 2,
     stderr: expect.stringMatching(/^sheaf: cannot serve metrics: .*in use.*\n$/),
   });
+});
+
+test('a task that starts campaigns without end brings 50 names a day into the metrics', async () => {
+  const app = makeApp(await ownRedis());
+  const registry = registerMetrics(app, { backlog: 'all' });
+  const named = async () => new Set((await registry.metrics()).match(/(?<=campaign=")[^"]+/g));
+  const open = (name) =>
+    app
+      .taskNamed('task')
+      .campaign(name)
+      .add([1], () => ({ args: [] }));
+  const seen = new Set();
+  await open('long');
+  for (const round of range(8)) {
+    const campaigns = range(9, round * 9).map((at) => `order-${at}`);
+    await Promise.all(campaigns.map(open));
+    const names = await named();
+    expect(names).toContain('long');
+    for (const name of names) seen.add(name);
+    await Promise.all(campaigns.map((name) => app.taskNamed('task').campaign(name).cancel()));
+  }
+  expect(seen.size).toBe(50);
+
+  await open('tomorrow');
+  expect(await named()).toEqual(new Set(['long']));
+  vi.setSystemTime(Date.now() + 86_400_000);
+  onTestFinished(() => void vi.useRealTimers());
+  expect(await named()).toEqual(new Set(['long', 'tomorrow']));
 });
