@@ -116,7 +116,7 @@ function campaignOf(task: TaskClient, call: Call): Campaign {
   return task.campaign(required(call, 'campaign'));
 }
 
-// A key comes as JSON. It may be empty, or be cut in the middle of a character, which an address cannot spell.
+// The page sends a key as JSON, because a key may be empty or hold half of a surrogate pair, which a URL cannot carry.
 function keyOf(call: Call): string {
   const text = required(call, 'key');
   try {

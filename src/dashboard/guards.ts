@@ -17,7 +17,7 @@ export function isLoopback(host: string): boolean {
 }
 
 /** Checks the access that every request needs, whether it asks for a file or for data. */
-export async function guardPage(request: IncomingMessage, options: AccessOptions): Promise<void> {
+export async function guardRequest(request: IncomingMessage, options: AccessOptions): Promise<void> {
   checkHost(request, options);
   if (options.authorize) {
     if ((await options.authorize(request)) !== true) throw new HttpError(403, 'You may not use this dashboard.');

@@ -2,7 +2,7 @@ import type { IncomingMessage, ServerResponse } from 'node:http';
 import { extname } from 'node:path';
 import { App, OptionError } from '../index.js';
 import { callApi } from './api.js';
-import { guardData, guardPage } from './guards.js';
+import { guardData, guardRequest } from './guards.js';
 import { checkHandlerOptions, type DashboardOptions } from './options.js';
 import { pageFiles } from './page-files.js';
 import { failure, HttpError, type Reply, send } from './reply.js';
@@ -26,7 +26,7 @@ export function dashboardHandler(app: App, options: DashboardOptions = {}): Dash
   const files = loadFiles();
 
   async function answer(request: IncomingMessage): Promise<Reply> {
-    await guardPage(request, options);
+    await guardRequest(request, options);
     const { path: fullPath, query } = splitTarget(request.url);
     if (!`${fullPath}/`.startsWith(`${basePath}/`)) throw new HttpError(404, `The dashboard is at ${basePath}/.`);
     const path = fullPath.slice(basePath.length) || '/';

@@ -30,7 +30,7 @@ export interface ServeDashboardOptions extends AccessOptions {
 
 const matches = (pattern: RegExp) => (value: unknown) => typeof value === 'string' && pattern.test(value);
 
-// The usual message would quote the value.
+// The token has a check of its own, because the usual error message would quote the secret.
 const token: Check<string> = (value) => {
   if (matches(/^[!-~]+$/)(value)) return value as string;
   throw new OptionError('dashboard: token must be ASCII text with no spaces, and not empty.');

@@ -37,7 +37,7 @@ async function readStatus(app: App, name: string): Promise<TaskStatus | Overview
   }
 }
 
-// Nor must a list that such a task, or such a limit, makes unreadable.
+// A task or a limit that a newer Sheaf wrote can make a whole list unreadable. The rest of the overview still works.
 function unlessNewerFormat<List>(reading: Promise<List>): Promise<List | null> {
   return reading.catch((error) => (isNamed(error, 'FormatError') ? null : Promise.reject(error)));
 }

@@ -1,10 +1,19 @@
 import { existsSync } from 'node:fs';
 import { delimiter, join } from 'node:path';
-import { type Browser, chromium } from 'playwright-core';
+import { type Browser, chromium, type Page } from 'playwright-core';
 import { afterAll, beforeAll, beforeEach, expect, onTestFinished } from 'vitest';
 
 const NAMES = ['chromium', 'chromium-browser', 'google-chrome'];
 const MISSING = 'no Chromium is on PATH. Install one, or set SHEAF_CHROMIUM to the path of Chromium or Chrome';
+
+const UNUSED_FEATURES = [
+  // Chromium spends about as much time on these as on the page.
+  ...['WebUIOmniboxPopup', 'WebUIOmniboxAimPopup', 'InitialWebUI', 'WebUIReloadButton', 'RenderDocument'],
+  // This list replaces Playwright's, so it repeats those that would delay input or use the network.
+  ...['PaintHolding', 'HttpsUpgrades', 'MediaRouter', 'OptimizationHints', 'NetworkTimeServiceQuerying', 'AimEnabled'],
+  ...['LensOverlay', 'Translate'],
+];
+const FLAGS = ['--disable-gpu', '--disable-quic', `--disable-features=${UNUSED_FEATURES}`];
 
 function findChromium() {
   const folders = (process.env.PATH ?? '').split(delimiter);
@@ -20,15 +29,24 @@ export function useBrowser() {
   const executablePath = findChromium();
   let browser: Browser;
   beforeAll(async () => {
-    if (executablePath) browser = await chromium.launch({ executablePath, args: ['--disable-gpu', '--disable-quic'] });
+    if (executablePath) browser = await chromium.launch({ executablePath, args: FLAGS });
     else if (process.env.CI === 'true') throw new Error(MISSING);
     else process.stderr.write(`The dashboard's browser tests are skipped: ${MISSING}.\n`);
   });
   beforeEach(({ skip }) => skip(!browser, MISSING));
   afterAll(() => browser?.close());
 
-  return async (url, options = {}) => {
+  // A new page costs a new renderer process, so the tests that give no options take turns on one.
+  let sharedPage: Page | undefined;
+  const newPage = async (options) => {
     const page = await browser.newPage(options);
+    await page.addInitScript(hurry);
+    return page;
+  };
+
+  return async (url, options = undefined) => {
+    const page = options ? await newPage(options) : (sharedPage ?? (await newPage({})));
+    if (!options) sharedPage = page;
     const faults = [];
     page.on('pageerror', (error) => faults.push(error.message));
     page.on('console', (line) => /Content Security Policy|Trusted/.test(line.text()) && faults.push(line.text()));
@@ -37,7 +55,7 @@ export function useBrowser() {
       (request) => new URL(request.url()).origin === new URL(url).origin || faults.push(request.url()),
     );
     onTestFinished(async () => {
-      await page.close();
+      await (options ? page.close() : reset(page));
       expect(faults).toEqual([]);
     });
     await page.goto(url);
@@ -45,8 +63,30 @@ export function useBrowser() {
   };
 }
 
+async function reset(page) {
+  for (const event of ['pageerror', 'console', 'request']) page.removeAllListeners(event);
+  await page.unrouteAll({ behavior: 'ignoreErrors' });
+  await Promise.all([page.mouse.move(0, 0), page.keyboard.up('Enter'), page.evaluate(() => sessionStorage.clear())]);
+  await page.goto('about:blank');
+}
+
+/** Runs in the page, and shortens two waits: the second between polls, and the half second after each change. */
+function hurry() {
+  const { setInterval, setTimeout } = window;
+  window.setInterval = (run, ms) => setInterval(run, ms === 1_000 ? 250 : ms);
+  window.setTimeout = (run, ms) => setTimeout(run, ms === 500 ? 100 : ms);
+}
+
+/** Moves the page's clock on, so that its slower reads are due and its notices have been up for long enough. */
+export function skipAhead(page, ms) {
+  return page.evaluate((ms) => {
+    const now = performance.now.bind(performance);
+    performance.now = () => now() + ms;
+  }, ms);
+}
+
 /** The section of the page that has this name. */
-export const region = (scope, name) => scope.getByRole('region', { name, exact: true });
+export const region = (scope, name) => scope.locator(`section[aria-label=${JSON.stringify(name)}]:visible`);
 
 export const button = (scope, name) => scope.getByRole('button', { name, exact: true });
 

@@ -10,6 +10,7 @@ import {
   openFirstLetter,
   region,
   shows,
+  skipAhead,
   tells,
   useBrowser,
 } from './browser.js';
@@ -36,6 +37,7 @@ test('a buffer is seen to fill and to flush', async () => {
 
   await sendAll(task, range(2));
   await shows(buffer, '0 of 5');
+  await skipAhead(page, 5_000);
   await shows(region(page, 'Flushed by'), 'count 100%');
   await shows(page.getByRole('figure', { name: 'Batch fill' }), '100%');
   expect(sizes()).toEqual([5]);
@@ -198,12 +200,12 @@ test('it shows how much of each limit is used, who rests, and the ticks that a s
   );
   await startWorker(app);
   await Promise.all([sendAll(mail, range(3)), hooks.delay()]);
-  await app.saveSchedule('ping', { task: hooks, every: 1, overlap: 'skip' });
+  await app.saveSchedule('ping', { task: hooks, every: 0.2, overlap: 'skip' });
   const page = await open(await startDashboard(redis));
 
   await shows(region(page, 'Limits'), /providershared2 of 10 requests\/h.*slow.example is throttled until \d\d:/);
   await shows(region(page, 'Limits'), /mailtask2 of 2 requests\/hRate-limited until \d\d:/);
-  await shows(region(page, 'Schedules'), /ping.*Every 1s · savedSkipped \d+ tick/);
+  await shows(region(page, 'Schedules'), /ping.*Every 0.2s · savedSkipped \d+ tick/);
 });
 
 test('a link scrolls to its row, long names are shown whole, and the filter ignores accents', async () => {

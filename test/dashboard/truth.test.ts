@@ -12,6 +12,7 @@ import {
   openFirstLetter,
   region,
   shows,
+  skipAhead,
   tells,
   useBrowser,
 } from './browser.js';
@@ -150,6 +151,7 @@ describe('it says what is so', () => {
 
     // Someone else replays it while it is open.
     await task.deadLetters.retry([(await task.deadLetters.list()).items[0].id]);
+    await skipAhead(page, 3_000);
     await shows(letter, 'Error: attempt 5');
   });
 
@@ -178,6 +180,7 @@ describe('it says what is so', () => {
 
     proxy.restore();
     await shows(region(page, 'Flushed by'), 'No batch in this range');
+    await skipAhead(page, 3_000);
     await tells(page, /^$/);
     expect((await app.taskNamed('second').stats()).paused).toBe(false);
   });
@@ -196,7 +199,7 @@ describe('it says what is so', () => {
 
   test('a slow action is shown as under way until it ends, and holds up no other', async () => {
     const task = await withDeadLetters(redis, ['a']);
-    const page = await open(await startDashboard(redis));
+    const page = await open(await startDashboard(redis), {});
     await page.clock.install();
     const slow = gate();
     await page.route('**/api/remove?*', (route) => slow.opened.then(() => route.continue()));

@@ -4,7 +4,7 @@ import { useLayoutEffect, useMemo } from 'preact/hooks';
 import type { Reads, TaskView, Time } from '../../wire.js';
 import { type CallError, type Query, read, spell } from './server.js';
 
-/** What a read last gave. It has neither part before the first answer, and both while an outage leaves the data old. */
+/** What a read last gave. It is empty until the first answer. In an outage it has the error, and the old data too. */
 export interface Reading<Data> {
   data?: Data;
   error?: CallError;
@@ -31,7 +31,7 @@ class Reader<Data> {
     private readonly everyMs: number,
   ) {}
 
-  /** Reads now. It overrules an earlier read that is still under way. */
+  /** Reads now. If an earlier read is still under way, its answer is ignored. */
   async read(): Promise<void> {
     const turn = ++this.#turn;
     this.dueAtMs = Infinity;
@@ -45,7 +45,7 @@ class Reader<Data> {
   }
 }
 
-// A Redis that hangs fails no call until the app's sendTimeout, which is too long to look live.
+// If Redis hangs, no call fails until the app's sendTimeout. The page must stop saying "Live" sooner than that.
 const isSilent = signal(false);
 const ofOverview = new Reader(() => {
   const timer = setTimeout(() => {
@@ -58,10 +58,10 @@ const ofOverview = new Reader(() => {
 }, POLL_MS);
 const readers = new Set<Reader<unknown>>([ofOverview]);
 
-/** All that is not about one chosen task or campaign. */
+/** The figures that every view needs: tasks, workers, limits and so on. */
 export const overview = computed(() => ofOverview.reading.value.data);
 
-/** It has a value while the page is not live. */
+/** Why the page is not live, or undefined while it is. */
 export const outage = computed((): Outage | undefined => {
   const { error } = ofOverview.reading.value;
   if (error) return { of: OUTAGES[error.status] ?? 'server', reason: error.message };

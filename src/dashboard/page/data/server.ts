@@ -21,7 +21,7 @@ export class CallError extends Error {
   }
 }
 
-// Not a cookie, which a browser would also hand to every other port of the same host.
+// The token is kept in sessionStorage. A browser would send a cookie to every other port of the same host too.
 const TOKEN_KEY = `sheaf token ${location.pathname}`;
 const READ_TIMEOUT_MS = 20_000;
 
@@ -72,7 +72,7 @@ function jsonOf<Body>(response: Response): Promise<Body> {
   return response.json().catch(() => Promise.reject(strangeAnswer(response)));
 }
 
-// Such as that of a proxy, which may have given up on a call that the server then finished.
+// The error for an answer that is not the dashboard's. A proxy may have timed out on a call that the server then finished.
 function strangeAnswer({ status }: Response): CallError {
   return new CallError(0, `Something else answered, with status ${status}.`);
 }

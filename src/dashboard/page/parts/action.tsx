@@ -9,7 +9,7 @@ import { joined } from './format.js';
 import { obstacleOf } from './health.js';
 import { type Outcome, report } from './notices.js';
 
-// After an action, the page may have put another button under the pointer.
+// Buttons are disabled for this long after an action, since the page may have moved another under the pointer.
 const SETTLE_MS = 500;
 
 const isSettling = signal(false);
@@ -25,7 +25,7 @@ export function Action(props: Props): VNode | null {
   return overview.value?.readOnly === false ? <OnceButton {...props} isDisabled={isSettling.value} /> : null;
 }
 
-/** A button that one gesture runs once, be that a double click or a key that is held down. */
+/** A button that runs only once for a double click, or for a key that is held down. */
 export function OnceButton({ run, isPrimary, isDisabled, children }: Props & { isDisabled: boolean }): VNode {
   const isBusy = useSignal(false);
   const onClick = async ({ detail: clicks }: MouseEvent): Promise<void> => {
@@ -75,7 +75,7 @@ export function perform<Name extends keyof Actions>(
   });
 }
 
-/** The outcome of an action that sets requests going, with what will hold them up, if anything will. */
+/** Adds to the text of an action's outcome why the task's batches will not start at once, if they will not. */
 export function withOutlook(task: string, text: string): Outcome {
   const status = taskNamed(task);
   const obstacle = obstacleOf(status);

@@ -74,6 +74,17 @@ export function Meter({ label, share, tone = 'busy' }: { label: string; share: n
   return <meter aria-label={label} value={share} data-tone={tone} style={{ '--share': `${share * 100}%` }} />;
 }
 
+/** A bar that is split in proportion to some counts. The class `by-<name>` colours each part. */
+export function Shares({ parts }: { parts: { name: string; count: number }[] }): VNode {
+  return (
+    <div class="shares">
+      {parts.map(
+        ({ name, count }) => count > 0 && <span key={name} class={`by-${name}`} style={{ flexGrow: count }} />,
+      )}
+    </div>
+  );
+}
+
 /** How long ago or how soon. */
 export function When({ time }: { time: Time }): VNode {
   const seconds = Math.round(secondsUntil(time));

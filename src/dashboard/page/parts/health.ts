@@ -4,7 +4,7 @@ import { secondsUntil, taskNamed } from '../data/live.js';
 import type { Tone } from './basics.js';
 import { counted, duration, NONE } from './format.js';
 
-/** A state in a word or two, and in a sentence where that is trouble. */
+/** A state in a word or two, with a sentence that explains it if something is wrong. */
 export interface Health {
   tone: Tone;
   label: string;
@@ -13,7 +13,7 @@ export interface Health {
 
 // A busy task always has a batch that is due. It is behind only once a request has waited well past its flush.
 const LATE_SECONDS = 30;
-// A short rest comes and goes with every batch, and a sentence that did too would shake the page.
+// A shorter rest gets no explanation. It comes and goes with every batch, and the sentence would make the page jump.
 const LONG_REST_SECONDS = 30;
 
 /** What keeps a task from starting any batch for now, if anything does. */

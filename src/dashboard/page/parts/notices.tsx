@@ -6,7 +6,7 @@ import { outage } from '../data/live.js';
 import type { CallError } from '../data/server.js';
 import { Button, type Tone } from './basics.js';
 
-/** How an action went. A warning is for one that has not had the effect that its button names. */
+/** How an action went. It is a warning if the action did not have the effect that its button promises. */
 export interface Outcome {
   text: string;
   isWarning?: boolean;
@@ -41,7 +41,7 @@ export async function report<Value>(
   } catch (thrown) {
     const error = thrown as CallError;
     const readAtMs = performance.now() + NOTICE_MS / 2;
-    // An outage that has ended is no news. A doubt is, until someone has seen it.
+    // The notice of an outage goes once that is over. If the change may have been made, it stays until dismissed.
     const isOver = (): boolean => !outage.value && performance.now() > readAtMs;
     notify({
       text: describeFault(error),

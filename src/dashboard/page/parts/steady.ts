@@ -11,8 +11,8 @@ export function useSteadyOrder<Row>(rows: Row[], keyOf: (row: Row) => string, is
 }
 
 /**
- * When the element that has the focus leaves the page, gives the focus to the nearest that held it. A keyboard would
- * otherwise start again at the top.
+ * When the focused element is removed, moves the focus to its nearest ancestor that is still on the page. Otherwise
+ * the Tab key would start again at the top.
  */
 export function keepFocus(root: HTMLElement): void {
   let path: HTMLElement[] = [];

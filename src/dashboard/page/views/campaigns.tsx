@@ -115,7 +115,7 @@ export function Progress({ campaign }: { campaign: CampaignView }): VNode {
   );
 }
 
-/** It rounds down, so that 100 means that nothing is pending. */
+/** The percentage of requests that have ended. It rounds down, so 100 means that nothing is pending. */
 export function percentEnded({ total, pending, endedAt }: CampaignView): number {
   if (total === 0) return endedAt ? 100 : 0;
   return Math.floor((100 * (total - pending)) / total);

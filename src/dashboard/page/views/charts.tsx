@@ -27,6 +27,9 @@ export function Charts({ task, history }: { task: TaskView; history: HistoryView
   const { atMs, succeeded = [], failed = [], waiting = [], batchSize = [] } = history ?? {};
   const limit = task.rule?.flushEvery;
   const fill = batchSize.map((size) => (size === null || !limit ? null : Math.min(1, size / limit)));
+  const batches: Omit<ChartProps, 'colours' | 'atMs'> = limit
+    ? { title: 'Batch fill', scale: 'share', columns: [fill], now: task.batchFill }
+    : { title: 'Batch size', scale: 'count', columns: [batchSize], now: task.meanBatchSize };
   const peak = Math.max(0, ...waiting.map(Number));
   return (
     <div class="charts">
@@ -47,27 +50,7 @@ export function Charts({ task, history }: { task: TaskView; history: HistoryView
         now={task.waiting}
         note={peak > 0 && `peak ${figure(peak)}`}
       />
-      {limit ? (
-        <Chart
-          key="fill"
-          title="Batch fill"
-          scale="share"
-          colours={['--violet']}
-          atMs={atMs}
-          columns={[fill]}
-          now={task.batchFill}
-        />
-      ) : (
-        <Chart
-          key="size"
-          title="Batch size"
-          scale="count"
-          colours={['--violet']}
-          atMs={atMs}
-          columns={[batchSize]}
-          now={task.meanBatchSize}
-        />
-      )}
+      <Chart key={batches.title} {...batches} colours={['--violet']} atMs={atMs} />
     </div>
   );
 }
@@ -159,7 +142,7 @@ function lonePoints(plot: uPlot, series: number): number[] {
   return [...values.keys()].filter((index) => has(index) && !has(index - 1) && !has(index + 1));
 }
 
-// A line of failures that lay along zero would only look like trouble.
+// Hides the line of failures where it lies along zero, since a red line would suggest trouble.
 function unlessFlat(value: number, index: number, column: number[]): number | null {
   return value || column[index - 1] || column[index + 1] ? value : null;
 }

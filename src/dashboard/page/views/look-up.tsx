@@ -11,7 +11,7 @@ import { Fields, LetterDetails, remove, replay } from './letter.js';
 
 const TONES: Record<string, Tone> = { SUCCESS: 'good', FAILURE: 'bad', RETRY: 'warn', STARTED: 'busy' };
 
-/** The view of one id. It is not read again unasked, since finding a request's worker is a search. */
+/** The view of one id. It does not refresh by itself, since Redis has to search for a running request's worker. */
 export function LookUp({ id }: { id: string }): VNode {
   const reading = useRead('request', { id }, Infinity);
   const found = reading.error ? undefined : reading.data;
@@ -37,13 +37,13 @@ export function LookUp({ id }: { id: string }): VNode {
         </Empty>
       )}
       {found?.requests.map((request) => (
-        <Finding key={request.task} request={request} />
+        <RequestInTask key={request.task} request={request} />
       ))}
     </section>
   );
 }
 
-function Finding({ request }: { request: RequestView }): VNode {
+function RequestInTask({ request }: { request: RequestView }): VNode {
   const { task, state, letter, supersededLetter, fields } = request;
   return (
     <div>

@@ -137,7 +137,7 @@ function Windows({ windows }: { windows: WindowView[] }): VNode {
 }
 
 function Rest({ who, until }: { who: string; until: Time }): VNode | null {
-  // Such a rest comes and goes with every batch, and is over before anyone has read of it.
+  // A rest this short comes and goes with every batch, and is over before anyone could read the line.
   if (secondsUntil(until) < 2) return null;
   return (
     <small class="rest">

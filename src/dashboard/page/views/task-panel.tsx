@@ -4,7 +4,7 @@ import type { VNode } from 'preact';
 import type { Actions, HistoryView, RuleView, TaskView } from '../../wire.js';
 import { type Reading, useRead } from '../data/live.js';
 import { Action, perform, withOutlook } from '../parts/action.js';
-import { Badge, Explanation, Meter, Segments, Stat, Unknown } from '../parts/basics.js';
+import { Badge, Explanation, Meter, Segments, Shares, Stat, Unknown } from '../parts/basics.js';
 import { counted, duration, exactDuration, figure, joined, NONE, percent } from '../parts/format.js';
 import { bufferShare, healthOf, isPlain, nextFlush, obstacleOf } from '../parts/health.js';
 import type { Outcome } from '../parts/notices.js';
@@ -148,11 +148,7 @@ function Triggers({ history }: { history: Reading<HistoryView> }): VNode {
           ))}
         </ul>
       )}
-      <div class="shares">
-        {used.map(({ name, count }) => (
-          <span key={name} class={`by-${name}`} style={{ flexGrow: count }} />
-        ))}
-      </div>
+      <Shares parts={used} />
     </section>
   );
 }

@@ -5,7 +5,7 @@ import type { KeyView, TaskView } from '../../wire.js';
 import { secondsUntil, useRead } from '../data/live.js';
 import { linkTo } from '../data/route.js';
 import { Action, perform, withOutlook } from '../parts/action.js';
-import { Badge, Card, Segments, Unknown } from '../parts/basics.js';
+import { Badge, Card, Segments, Shares, Unknown } from '../parts/basics.js';
 import { abridged, counted, duration, figure, spellKey } from '../parts/format.js';
 import { ask, Subject } from '../parts/question.js';
 import { useSteadyOrder } from '../parts/steady.js';
@@ -40,11 +40,7 @@ export function Waiting({ task }: { task: TaskView }): VNode {
               </li>
             ))}
           </ul>
-          <div class="shares">
-            {PRIORITIES.filter((priority) => data.priorities[priority] > 0).map((priority) => (
-              <span key={priority} class={`by-${priority}`} style={{ flexGrow: data.priorities[priority] }} />
-            ))}
-          </div>
+          <Shares parts={PRIORITIES.map((name) => ({ name, count: data.priorities[name] }))} />
           {task.pausedWaiting > 0 && (
             <a href={linkTo({ view: 'campaigns' })}>{figure(task.pausedWaiting)} in paused campaigns</a>
           )}
@@ -93,7 +89,7 @@ function Keys({ task, keys }: { task: TaskView; keys: KeyView[] }): VNode {
   );
 }
 
-// Rows come and go by themselves, so even a flush names its key first.
+// Even a flush asks first and names its key, because another row may have moved under the pointer.
 async function flushKey(task: string, { key, restingUntil }: KeyView): Promise<void> {
   const name = abridged(spellKey(key));
   const body = (
