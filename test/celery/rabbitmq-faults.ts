@@ -196,9 +196,9 @@ export function describeRabbitFaults(servers) {
 
     test('a worker fills a task exactly to maxWaiting, the rest stay in RabbitMQ, and none is redelivered even across a restart of the worker', async () => {
       await redeclare(NO_REDELIVERY);
-      const first = await serveEcho({ maxWaiting: 50, flushEvery: 10 });
-      await first.pause();
+      await servers.app().taskNamed('echo').pause();
       await servers.push(...numbered(120));
+      const first = await serveEcho({ maxWaiting: 50, flushEvery: 10 });
       await expect.poll(async () => (await first.stats()).waiting).toBeGreaterThanOrEqual(50);
       await expect.poll(queueState).toMatchObject({ consumerCount: 0 });
       const accounted = async () => (await first.stats()).waiting + (await queueState()).messageCount;
