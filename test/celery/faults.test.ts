@@ -1,7 +1,7 @@
 import { describe, expect, test } from 'vitest';
 import { ownCluster } from '../support/cluster.js';
 import { gate, keysOf, range, startWorker, testPrefix } from '../support/harness.js';
-import { defineEcho, message, numbered, OUTBOX_TURN_MS, proxyTo, useServers } from './support.js';
+import { defineEcho, message, numbered, OUTBOX_TURN_MS, proxyTo, useServers, withQuickSweeps } from './support.js';
 
 const servers = useServers();
 const { sheaf, celery, leftovers, serveEcho, startMover } = servers;
@@ -49,7 +49,7 @@ describe('the hand-over', () => {
     expect(await sheaf.client.ttl(`${testPrefix()}:{echo}:${mark}`)).toBe(-1);
 
     await endTurn();
-    await expectOnce(await serveEcho(), 5);
+    await expectOnce(await withQuickSweeps(serveEcho), 5);
     await untilNothingIsLeft();
     proxy.restore();
   });
@@ -65,7 +65,7 @@ describe('the hand-over', () => {
     const held = await holding;
     proxy.refuse();
     await endTurn();
-    const task = await serveEcho();
+    const task = await withQuickSweeps(serveEcho);
     await expect.poll(task.values).toEqual(range(5));
     await wait();
     await held.deliver();

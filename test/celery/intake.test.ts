@@ -1,8 +1,9 @@
+import { hash } from 'node:crypto';
 import { deflateSync } from 'node:zlib';
 import { App } from 'sheaf';
-import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { describe, expect, onTestFinished, test } from 'vitest';
 import { keysOf, makeApp, range, startWorker, testPrefix } from '../support/harness.js';
-import { defineEcho, message, numbered, proxyTo, useServers } from './support.js';
+import { defineEcho, message, numbered, proxyTo, useServers, withQuickSweeps } from './support.js';
 
 const servers = useServers();
 const { sheaf, celery, serveEcho } = servers;
@@ -110,11 +111,12 @@ describe('reading', () => {
 
   test('a message too large to move is set aside on the broker, and its dead letter says where', async () => {
     const task = shared.echo;
-    const sent = message({ id: 'huge', args: ['x'.repeat(26e6)] });
+    const sent = message({ id: 'huge' }).replace('"body":"', `"body":"${'x'.repeat(34e6)}`);
     await servers.push(sent, message({ args: [1] }));
     await expect.poll(task.values).toEqual([1]);
     const [, list] = /kept in the list (\S+)/.exec((await task.deadLetters.get('huge')).error.message);
-    expect((await celery.client.rpop(list)) === sent).toBe(true);
+    const digest = await celery.client.eval("return redis.sha1hex(redis.call('RPOP', KEYS[1]))", 1, list);
+    expect(digest).toBe(hash('sha1', sent));
   });
 
   test('a chunk that unpacks to many megabytes arrives whole and in order', async () => {
@@ -138,10 +140,8 @@ describe('tasks', () => {
     const other = makeApp(sheaf);
     defineEcho(other, {}, 'newer');
     await startWorker(other);
-    // Only the relay's periodic check finds this outbox, so the test makes it more frequent.
-    const every = setInterval;
-    const timers = vi.spyOn(globalThis, 'setInterval').mockImplementation((run, ms) => every(run, Math.min(ms, 200)));
-    await serveEcho().finally(() => timers.mockRestore());
+    // Only the relay's sweep finds this outbox.
+    await withQuickSweeps(serveEcho);
     await servers.push(message({ task: 'newer', id: 'newer', args: [1] }));
     await expect.poll(() => servers.result('newer')).toMatchObject({ status: 'SUCCESS', result: [1] });
   });

@@ -1,9 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { range } from '../support/harness.js';
+import { range, testPrefix } from '../support/harness.js';
 import { makeFleet, messageCount } from './fleet.js';
-import { numbered, useServers } from './support.js';
+import { numbered, useServers, withQuickSweeps } from './support.js';
 
 const servers = useServers();
 const { leftovers } = servers;
@@ -27,8 +27,11 @@ test(`of ${total} messages, with workers killed at random, none is unaccounted f
 
   const task = servers.app().taskNamed('echo');
   const idle = { waiting: 0, running: 0, delayed: 0 };
-  const progress = async () => ({ queued: await servers.queued(), left: await leftovers(), ...(await task.stats()) });
-  await expect.poll(progress, { timeout: 60_000, interval: 200 }).toMatchObject({ queued: 0, left: [], ...idle });
+  const chunks = () => servers.celery.client.keys(`${testPrefix()}:*`);
+  const progress = async () => ({ queued: await servers.queued(), chunks: await chunks(), ...(await task.stats()) });
+  await expect.poll(progress, { timeout: 60_000, interval: 200 }).toMatchObject({ queued: 0, chunks: [], ...idle });
+  await servers.skipAhead(5_000);
+  await withQuickSweeps(servers.serveEcho);
   await expect.poll(leftovers).toEqual([]);
 
   await expectAccounted(task, total);

@@ -6,7 +6,7 @@ import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { connect } from 'amqplib';
 import { App } from 'sheaf';
-import { afterAll, afterEach, beforeAll, beforeEach, expect, onTestFinished } from 'vitest';
+import { afterAll, afterEach, beforeAll, beforeEach, expect, onTestFinished, vi } from 'vitest';
 import { rabbitIsMissing, startRabbit } from '../../scripts/rabbitmq-server.js';
 import { auditAll } from '../support/audit.js';
 import { setClock } from '../support/clock.js';
@@ -215,6 +215,13 @@ export function defineEcho(app, options = {}, name = 'echo') {
     }
   });
   return Object.assign(task, { seen, values: () => seen.map(({ args }) => args[0]) });
+}
+
+/** Runs `start`, and makes the worker that it starts do its periodic sweeps five times a second. */
+export function withQuickSweeps(start) {
+  const every = setInterval;
+  const timers = vi.spyOn(globalThis, 'setInterval').mockImplementation((run, ms) => every(run, Math.min(ms, 200)));
+  return start().finally(() => timers.mockRestore());
 }
 
 /** A proxy to a Redis that lasts for one test. */
