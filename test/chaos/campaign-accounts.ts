@@ -62,6 +62,10 @@ export function settleCampaigns(fatesOf: ReadonlyMap<ChaosCampaign, Fates>, evid
     wrongCallbacks: [],
     forbiddenBatches: [],
   };
+  const batchesOf = new Map<string, Journal['held']>();
+  for (const batch of evidence.journal.held) {
+    if (!batchesOf.get(batch.campaign)?.push(batch)) batchesOf.set(batch.campaign, [batch]);
+  }
   for (const [campaign, fates] of fatesOf) {
     const about = (faults: string[]): string[] =>
       faults.map((fault) => `${campaign.name} of ${campaign.task} ${fault}`);
@@ -71,7 +75,7 @@ export function settleCampaigns(fatesOf: ReadonlyMap<ChaosCampaign, Fates>, evid
       if (!mayBeLost) accounts.miscounted.push(...about(['is unknown']));
       continue;
     }
-    const known = gather(campaign, stored, fates, evidence);
+    const known = gather({ campaign, stored, fates, batches: batchesOf.get(campaign.name) ?? [] }, evidence);
     const last = known.callbacks.at(-1)?.ending;
     if (campaign.pause) accounts.pausedCampaigns++;
     if (stored.state === 'cancelled') accounts.cancelledCampaigns++;
@@ -84,13 +88,13 @@ export function settleCampaigns(fatesOf: ReadonlyMap<ChaosCampaign, Fates>, evid
   return accounts;
 }
 
-function gather(campaign: ChaosCampaign, stored: CampaignSummary, fates: Fates, evidence: Evidence): Case {
+function gather(given: Pick<Case, 'campaign' | 'stored' | 'fates' | 'batches'>, evidence: Evidence): Case {
+  const { campaign, batches } = given;
   const callbacks = evidence.callbacks.filter(({ name }) => name === campaign.name);
-  const batches = evidence.journal.held.filter((batch) => batch.campaign === campaign.name);
   const created = campaign.created as Span;
   const toMs = Math.max(created.toMs, ...[...callbacks, ...batches].map(({ atMs }) => atMs));
   const isWhole = countRollbacks(created, evidence) === 0;
-  return { campaign, stored, fates, callbacks, batches, life: { fromMs: created.fromMs, toMs }, isWhole };
+  return { ...given, callbacks, life: { fromMs: created.fromMs, toMs }, isWhole };
 }
 
 function checkCounts({ campaign, stored, fates, isWhole }: Case): string[] {
@@ -146,6 +150,7 @@ function countCorrectable({ campaign, stored, life }: Case, evidence: Evidence):
   const wasKill = [...evidence.endedAtMs.values()].some((atMs) => meets(life, { fromMs: atMs, toMs: atMs + LEASE_MS }));
   if (wasKill && evidence.absences.some((away) => meets(life, away))) return stored.total;
   const declared = evidence.journal.declaredLost.filter(({ id }) => id.startsWith(`${campaign.name}/`));
+  if (declared.length === 0) return 0;
   const stillLost = new Set(evidence.letters.filter(({ mayHaveRun }) => mayHaveRun).map(({ id }) => id));
   return new Set(declared.map(({ id }) => id).filter((id) => !stillLost.has(id))).size;
 }

@@ -34,6 +34,7 @@ type Start = Journal['started'][number] & Span & { askedAtMs: number };
 /** One count that a limit keeps. */
 interface Meter {
   readonly name: string;
+  /** In the order of their ends. */
   readonly starts: readonly Start[];
   /** Requests a second in the code, and the operator's changes to that. */
   readonly perSecond: number;
@@ -106,14 +107,17 @@ function readStarts({ journal, takes, freezes }: Evidence): Start[] {
 /** Measures the windows that end at each start. A start is in a window only if all of its span is. */
 function measureWindows(meter: Meter, evidence: Evidence): { share: number; text: string }[] {
   const isCounted = (number: number): boolean => !(meter.isOrdinary && evidence.high.has(number));
-  return meter.starts.flatMap((last) =>
+  const changes = meter.changes.map((change) => ({ ...change, actsUntilMs: actsUntilMs(change, evidence) }));
+  return meter.starts.flatMap((last, at) =>
     windowsOf(meter.perSecond).map(({ seconds }, index) => {
       const window = { fromMs: last.toMs - seconds * 1000, toMs: last.toMs };
-      const inside = meter.starts.filter(
-        (start) => start.fromMs > window.fromMs && start.toMs <= window.toMs && !isLostBy(last.toMs, start, evidence),
-      );
+      let first = at;
+      while ((meter.starts[first - 1]?.toMs ?? 0) > window.fromMs) first--;
+      const inside = meter.starts
+        .slice(first, at + 1)
+        .filter((start) => start.fromMs > window.fromMs && !isLostBy(last.toMs, start, evidence));
       const used = inside.flatMap(({ numbers }) => numbers).filter(isCounted).length;
-      const whole = windowsOf(highestSpeedIn(window, meter, evidence))[index]?.count ?? 0;
+      const whole = windowsOf(highestSpeedIn(window, meter.perSecond, changes, evidence))[index]?.count ?? 0;
       const count = meter.isOrdinary ? Math.max(Math.floor(whole * (1 - SHARED.reserve) + 1e-9), 1) : whole;
       const each = used > count ? inside.map((start) => describeStart(start, window)) : [];
       return {
@@ -133,17 +137,24 @@ function isLostBy(atMs: number, start: Start, evidence: Evidence): boolean {
   return mayBeUndoneBy(atMs, { fromMs: start.askedAtMs, toMs: start.toMs }, evidence.rollbacks);
 }
 
+/** A call that was answered may also have a copy that is delivered late. */
+function actsUntilMs(change: Span, { lateSteering }: Evidence): number {
+  return Math.max(change.toMs, ...lateSteering.filter((late) => meets(change, late)).map(({ toMs }) => toMs));
+}
+
 /** A speed may be in force from when it is asked for, until Redis has confirmed and kept one that surely came later. */
-function highestSpeedIn(window: Span, { perSecond, changes }: Meter, evidence: Evidence): number {
+function highestSpeedIn(
+  window: Span,
+  perSecond: number,
+  changes: readonly (RateChange & { actsUntilMs: number })[],
+  evidence: Evidence,
+): number {
   const confirmed = changes.filter(
     (change) => change.answer && change.toMs < window.fromMs && !mayBeUndoneBy(window.toMs, change, evidence.rollbacks),
   );
   const lastFromMs = confirmed.at(-1)?.fromMs;
-  // A call that was answered may also have a copy that is delivered late.
-  const actsUntilMs = (change: Span): number =>
-    Math.max(change.toMs, ...evidence.lateSteering.filter((late) => meets(change, late)).map(({ toMs }) => toMs));
   const speeds = changes
-    .filter((change) => change.fromMs < window.toMs && actsUntilMs(change) >= (lastFromMs ?? 0))
+    .filter((change) => change.fromMs < window.toMs && change.actsUntilMs >= (lastFromMs ?? 0))
     .map((change) => change.perSecond ?? perSecond);
   return Math.max(lastFromMs === undefined ? perSecond : 0, ...speeds);
 }
@@ -152,8 +163,8 @@ function highestSpeedIn(window: Span, { perSecond, changes }: Meter, evidence: E
 function findRestless(starts: readonly Start[], evidence: Evidence): string[] {
   return evidence.journal.throttled.flatMap((rest) =>
     starts
-      .filter(({ task, key }) => task === rest.task && (rest.key === undefined || key === rest.key))
       .filter(({ askedAtMs, atMs }) => askedAtMs > rest.toMs && atMs < rest.untilMs)
+      .filter(({ task, key }) => task === rest.task && (rest.key === undefined || key === rest.key))
       .filter(({ atMs }) => !mayBeUndoneBy(atMs, rest, evidence.rollbacks))
       .map(({ task, batch }) => `${batch} of ${task}`),
   );

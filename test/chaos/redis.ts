@@ -12,11 +12,13 @@ const DURABLE = {
   appendfsync: 'always',
   // Redis's own repair of a torn write can leave half a script in the file, which the start after next then applies.
   'aof-load-truncated': 'no',
-  // A rewrite would fork a process that outlives a killed Redis.
+  // A rewrite forks a process, which would outlive a killed Redis. So `crash()` asks for rewrites, and waits for them.
   'auto-aof-rewrite-percentage': '0',
 };
 
 const AUDIT_EVERY_MS = 1_000;
+// Redis takes about a second to load this much of an append-only file.
+const REWRITE_BYTES = 30_000_000;
 
 /** The private Redis of a run. It is durable, or else keeps only what `save()` wrote. */
 export class ChaosRedis {
@@ -49,6 +51,7 @@ export class ChaosRedis {
 
   /** Kills it, and starts it again from its files. */
   async crash(awayMs: number): Promise<void> {
+    if (!this.hasSnapshotsOnly) await this.#shortenLog();
     await this.server.kill();
     await sleep(awayMs);
     if (this.hasSnapshotsOnly) {
@@ -86,5 +89,13 @@ export class ChaosRedis {
   async stop(): Promise<void> {
     this.#client.disconnect();
     await this.server.stop();
+  }
+
+  async #shortenLog(): Promise<void> {
+    const read = async (field: string): Promise<number> =>
+      Number(new RegExp(`^${field}:(\\d+)`, 'm').exec(await this.#client.info('persistence'))?.[1]);
+    if ((await read('aof_current_size')) - (await read('aof_base_size')) < REWRITE_BYTES) return;
+    await this.#client.bgrewriteaof();
+    while (await read('aof_rewrite_in_progress')) await sleep(50);
   }
 }
