@@ -37,9 +37,6 @@ interface Flags extends Settings {
   json?: boolean;
 }
 
-const MAIN_ROWS =
-  /^(drain, (no results|results|10 KB payloads)$|bulk|enqueue|plain tasks, concurrency 8$|producer|sent and|a real job)/;
-
 function wholeNumber(text: string): number {
   if (!/^[1-9]\d*$/.test(text)) throw new InvalidArgumentError('It must be a whole number of 1 or more.');
   return Number(text);
@@ -146,19 +143,19 @@ try {
     }
     costs.push(...(await measureCosts(rig, builds, flags)));
   } else {
-    if (!(flags.all || other || command.getOptionValueSource('only') === 'cli')) flags.only = MAIN_ROWS;
+    const mainOnly = !(flags.all || other || command.getOptionValueSource('only') === 'cli');
     const withRivals = !other || flags.rivals === true;
-    const speed = await measureSpeed(rig, builds, withRivals, flags);
+    const speed = await measureSpeed(rig, builds, withRivals, flags, mainOnly);
     if (speed.bullmqConcurrency) {
       setup.bullmq = createRequire(import.meta.url)('bullmq/package.json').version;
       setup.bullmqConcurrency = speed.bullmqConcurrency;
     }
-    const experiments = [
+    const lesser = [
       ...latencyExperiments(rig, builds, flags),
       ...keyCostExperiments(rig, builds, flags),
       ...startupExperiments(rig, builds, withRivals),
-      realJobExperiment(rig, flags),
     ];
+    const experiments = [...(mainOnly ? [] : lesser), realJobExperiment(rig, flags)];
     rows.push(...speed.rows, ...(await measureInRounds(experiments, flags)));
   }
   if (!flags.soak && rows.length + costs.length === 0) command.error(`error: no row's name matches ${flags.only}.`);

@@ -1,6 +1,7 @@
+import { fork } from 'node:child_process';
 import { once } from 'node:events';
-import { Agent, createServer, request } from 'node:http';
-import type { AddressInfo } from 'node:net';
+import { Agent, request } from 'node:http';
+import { join } from 'node:path';
 import { App, type Request } from 'sheaf';
 import { makePayloads, type Payload, TASK } from './load.js';
 import type { Rig } from './rig.js';
@@ -60,10 +61,10 @@ export function realJobExperiment(rig: Rig, { count, batchSize, payloadBytes }: 
 }
 
 async function withStandIn<Result>(work: (post: Post) => Promise<Result>): Promise<Result> {
-  const server = createServer((call, reply) => call.resume().on('end', () => setTimeout(() => reply.end(), CALL_MS)));
-  await once(server.listen(0, '127.0.0.1'), 'listening');
+  const server = fork(join(import.meta.dirname, 'stand-in.js'), [String(CALL_MS)]);
+  const [port] = await once(server, 'message');
   const agent = new Agent({ keepAlive: true });
-  const to = { host: '127.0.0.1', port: (server.address() as AddressInfo).port, method: 'POST', agent };
+  const to = { host: '127.0.0.1', port, method: 'POST', agent };
   try {
     return await work(async (payloads) => {
       const [reply] = await once(request(to).end(JSON.stringify(payloads)), 'response');
@@ -71,7 +72,7 @@ async function withStandIn<Result>(work: (post: Post) => Promise<Result>): Promi
     });
   } finally {
     agent.destroy();
-    server.close();
+    server.disconnect();
   }
 }
 

@@ -21,6 +21,8 @@ interface Plan {
   shares: Shares;
   /** BullMQ has no such thing, and is shown with its figure from this row. */
   bullmqFrom?: string;
+  /** It is measured without `--all`. */
+  isMain?: boolean;
 }
 
 const DRAIN = 'drain, no results';
@@ -29,6 +31,7 @@ const BULLMQ_CONCURRENCIES = [25, 50, 100, 200, 400, 800];
 
 const MAILINGS: Record<string, Partial<Load>> = {
   'own ids': { ownIds: true },
+  'own ids in a campaign': { ownIds: true, campaign: true },
   '1,000 keys': { keys: 1000, flushInterval: 0 },
   'one countdown': { countdown: 1 },
 };
@@ -36,7 +39,7 @@ const MAILINGS: Record<string, Partial<Load>> = {
 function plans(distantUrl: string): Plan[] {
   const all = { sheaf: 1, bullmq: 0.05, loop: 0.5 };
   const headline = { sheaf: 5, bullmq: 0.2, loop: 1.5 };
-  const results = { results: true };
+  const [results, isMain] = [{ results: true }, true];
   const few = { sheaf: 0.05, bullmq: 0.05, loop: 0.05 };
   const plain = { sheaf: 0.2, bullmq: 0.08 };
   const bytes = { unit: 'bytes', shares: { sheaf: 0.025, bullmq: 0.025, loop: 0.025 } };
@@ -46,9 +49,9 @@ function plans(distantUrl: string): Plan[] {
     (rig, team, load) =>
       memoryFor(rig, load, () => trial(rig, team, load));
   return [
-    { name: DRAIN, trial: drainBacklog, shares: headline },
+    { name: DRAIN, trial: drainBacklog, shares: headline, isMain },
     { name: `${DRAIN}, sent one at a time`, trial: drainSingles, shares: { sheaf: 1, loop: 0.5 }, bullmqFrom: DRAIN },
-    { name: DRAIN_RESULTS, trial: drainBacklog, load: results, shares: { ...headline, loop: 0.75 } },
+    { name: DRAIN_RESULTS, trial: drainBacklog, load: results, shares: { ...headline, loop: 0.75 }, isMain },
     {
       name: `${DRAIN_RESULTS}, sent one at a time`,
       trial: drainSingles,
@@ -56,16 +59,27 @@ function plans(distantUrl: string): Plan[] {
       shares: { sheaf: 1 },
       bullmqFrom: DRAIN_RESULTS,
     },
-    { name: 'bulk enqueue', trial: enqueueBulk, shares: { ...all, loop: 0.2 } },
-    { name: 'enqueue, one awaited call at a time', trial: enqueueSingly, shares: few },
-    { name: 'plain tasks, concurrency 8', trial: drainBacklog, load: { ...results, concurrency: 8 }, shares: plain },
+    { name: 'bulk enqueue', trial: enqueueBulk, shares: { ...all, loop: 0.2 }, isMain },
+    { name: 'enqueue, one awaited call at a time', trial: enqueueSingly, shares: few, isMain },
+    {
+      name: 'plain tasks, concurrency 8',
+      trial: drainBacklog,
+      load: { ...results, concurrency: 8 },
+      shares: plain,
+      isMain,
+    },
     {
       name: 'plain tasks, concurrency 100',
       trial: drainBacklog,
       load: { ...results, concurrency: 100 },
       shares: plain,
     },
-    { name: 'producer and worker together', trial: flowThrough, shares: { sheaf: 0.5, bullmq: 0.025, loop: 0.2 } },
+    {
+      name: 'producer and worker together',
+      trial: flowThrough,
+      shares: { sheaf: 0.5, bullmq: 0.025, loop: 0.2 },
+      isMain,
+    },
     {
       name: 'drain, batches of 10',
       trial: drainBacklog,
@@ -85,6 +99,7 @@ function plans(distantUrl: string): Plan[] {
       trial: drainBacklog,
       load: { payloadBytes: 10_000 },
       shares: { sheaf: 0.025, bullmq: 0.01, loop: 0.025 },
+      isMain,
     },
     {
       name: 'drain, 1 ms of network delay',
@@ -104,6 +119,7 @@ function plans(distantUrl: string): Plan[] {
       trial: sendAndDrain,
       load: { ...results, ...load },
       shares: { sheaf: 0.5 },
+      isMain,
     })),
     { name: 'drain from Celery, no results', trial: drainCelery, shares: { sheaf: 0.15 }, bullmqFrom: DRAIN },
     {
@@ -145,10 +161,11 @@ export async function measureSpeed(
   builds: readonly Build[],
   withRivals: boolean,
   settings: Settings,
+  mainOnly: boolean,
 ): Promise<{ rows: Row[]; bullmqConcurrency?: number }> {
   const { count, batchSize, payloadBytes, workers, rounds, only } = settings;
   const known = plans(await rig.distantUrl());
-  const wanted = known.filter((plan) => only.test(plan.name));
+  const wanted = known.filter(({ name, isMain }) => (mainOnly ? isMain : only.test(name)));
   const chosen = known.filter((plan) =>
     wanted.some((other) => other === plan || (withRivals && other.bullmqFrom === plan.name)),
   );

@@ -23,10 +23,12 @@ export const sheaf: Contender = {
       if (ownIds) return { args: [payload], id: `recipient-${1e7 + payload.n}@example.com` };
       return countdown ? { args: [payload], countdown } : { args: [payload] };
     };
+    // A build that has no campaigns is given the same requests without one.
+    const isInCampaign = load.campaign && 'campaign' in task;
     await app.connect();
     return {
       sendBulk: (payloads) =>
-        load.campaign ? task.campaign('newsletter').add(payloads, toCall) : task.delayMany(payloads, toCall),
+        isInCampaign ? task.campaign('newsletter').add(payloads, toCall) : task.delayMany(payloads, toCall),
       sendOne: (payload) => task.delay(payload),
       close: () => app.close(),
     };
