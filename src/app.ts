@@ -173,7 +173,7 @@ export class App {
     return task as TaskClient<Args, Value>;
   }
 
-  /** The names of the tasks that are defined here, or were ever called or served through this Redis, in order. */
+  /** The names of the tasks that are defined here, or were ever called, served or paused in this Redis, in order. */
   async taskNames(): Promise<string[]> {
     return this.#namesOf(this.#definitions, this.#broker?.taskNames());
   }

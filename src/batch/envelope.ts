@@ -57,7 +57,7 @@ export interface Attempt {
 
 /** Where some requests waited. They have consecutive serials. Times are on the task's clock. */
 export interface Origin {
-  /** The buffer that they were parked in. Requests from a stream have none. */
+  /** The buffer that a request was parked in by itself. Those from a stream or a pack have none. */
   readonly parkedIn: string | undefined;
   /** Names their lane within a buffer, by its priority and its campaign. */
   readonly tag: string;

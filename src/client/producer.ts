@@ -49,12 +49,6 @@ class EnqueueCall {
     private readonly leadMs?: number,
   ) {}
 
-  /** Most single calls are one run with no options, for which Redis has a shorter way. */
-  get isPlain(): boolean {
-    const run = this.runs.length === 1 ? this.runs[0] : undefined;
-    return run !== undefined && (run.delayMs ?? run.dueAtMs ?? run.rank ?? this.maxWaiting) === undefined;
-  }
-
   /** That of its first run, as are the `lines`. */
   get count(): number {
     return this.runs[0]?.count ?? 0;
@@ -182,7 +176,7 @@ export class Producer {
     let answer: (pending: Pending, offset: number) => void;
     try {
       const options = { deadline, replicated: true };
-      const receipt = await (requests[0]?.flags === '' && call.isPlain
+      const receipt = await (isPlain(requests, call)
         ? this.store.run(enqueuePlain, call, options)
         : this.store.run(campaign ? addToCampaign : enqueue, call, options));
       this.#stallsAt = FOREVER;
@@ -226,7 +220,7 @@ export class Producer {
       if (unsent.length === 0 && pending.requests.length > 0) return;
       const { handled, refusal } = await this.send(unsent, maxWaiting, campaign, sentAtMs);
       unsent = unsent.slice(handled);
-      if (campaign && refusal) throw refusalError(this.store.name, campaign.name, refusal);
+      if (campaign && refusal) throw refusalError(this.store.name, campaign.name, refusal, unsent[0]?.id);
       if (unsent.length > 0) throw queueFull(where);
     };
     const fate = unanswered ? 'may have been stored; error.resend() sends it safely' : 'was not stored';
@@ -253,6 +247,12 @@ export function queueFull(where: string): QueueFullError {
   return new QueueFullError(
     `${where}: the backlog has reached maxWaiting, so the request was not stored. Try again later.`,
   );
+}
+
+/** Most single calls are one run with no options, for which Redis has a shorter way. */
+function isPlain([first]: readonly Outgoing[], { runs, maxWaiting }: EnqueueCall): boolean {
+  if (runs.length !== 1 || first?.flags !== '') return false;
+  return (first.delayMs ?? first.dueAtMs ?? first.rank ?? maxWaiting) === undefined;
 }
 
 function collapses({ flags }: Outgoing): boolean {

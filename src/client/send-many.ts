@@ -171,7 +171,7 @@ class BulkSend {
     for (let rest = requests, waitMs = 5; ; ) {
       const { handled, duplicates, refusal } = await source.transport.send(rest, task?.maxWaiting, campaign);
       this.tally.add(rest.slice(0, handled), duplicates);
-      if (campaign && refusal) throw refusalError(source.taskName, campaign.name, refusal);
+      if (campaign && refusal) throw refusalError(source.taskName, campaign.name, refusal, rest[handled]?.id);
       if (handled === rest.length) return;
       // The backlog is at `maxWaiting`.
       rest = rest.slice(handled);

@@ -201,7 +201,8 @@ const LEADING_KEYS = 10;
 
 /** Reads what is waiting, by priority and by key. */
 export async function backlog(store: TaskStore): Promise<Backlog> {
-  const { nowMs, clockOffsetMs, byRank, keys } = await store.run(scripts.backlog, { keyCount: LEADING_KEYS });
+  const { nowMs, clockOffsetMs, byRank, keys, isBehind } = await store.run(scripts.backlog, { keyCount: LEADING_KEYS });
+  if (isBehind) return backlog(store);
   const [high = 0, normal = 0, low = 0] = byRank;
   const byAge = keys
     .map(([buffer, waiting, ageMs, rank, restsUntilMs]) => ({

@@ -182,6 +182,8 @@ export class TaskClient<Args extends unknown[] = unknown[], Value = unknown> {
   /** Stops every worker from starting batches. Running ones finish, and requests are still accepted. */
   async pause(): Promise<void> {
     await this.#steer('pause');
+    // A task may be paused before its first call, and an operator must be able to find it.
+    await this.#operate('pause()', (_, broker) => broker.listTask(this.name));
   }
 
   /** Undoes `pause()`. */

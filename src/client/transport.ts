@@ -1,17 +1,15 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Broker } from '../store/broker.js';
 import { type CampaignSpec, callBackNow } from '../store/campaigns.js';
+import { REPORTS_POLL_MS } from '../store/format.js';
 import { type Found, findResults, type Result } from '../store/results.js';
-import { readReports } from '../store/rollback.js';
 import type { Outgoing } from '../store/runs.js';
-import { forget, reports, revoke } from '../store/scripts.js';
+import { forget, revoke } from '../store/scripts.js';
 import { readSnapshot, type Snapshot } from '../store/snapshot.js';
 import type { RunOptions, TaskStore } from '../store/task-store.js';
 import { type CampaignTransport, RedisCampaigns } from './campaign-transport.js';
 import { Producer, type Sent } from './producer.js';
 import { ResultWatch } from './result-watch.js';
-
-const REPORTS_POLL_MS = 100;
 
 /** Waits for requests to end. */
 export interface Watcher {
@@ -108,19 +106,12 @@ export class RedisTransport implements Transport {
   }
 
   async revoke(id: string): Promise<boolean> {
-    const args = { id, resultMs: this.broker.settings.resultExpiresMs, mayHaveRun: false };
-    for (let checkedVersion: number | undefined; ; ) {
-      const reply = await this.#store.run(revoke, { ...args, checkedVersion }, { replicated: true });
-      if (reply.mustWait) {
-        await sleep(REPORTS_POLL_MS);
-      } else if (reply.toCheck) {
-        const { version, serial, readyAtMs } = reply.toCheck;
-        const mayHaveRun = readReports((await this.#store.run(reports, {})).reports);
-        [checkedVersion, args.mayHaveRun] = [version, mayHaveRun({ serial, origin: { readyAtMs } })];
-      } else {
-        if (reply.hasCallback) await callBackNow(this.broker, this.#store);
-        return reply.isRevoked;
-      }
+    const args = { id, resultMs: this.broker.settings.resultExpiresMs };
+    for (;;) {
+      const { isRevoked, hasCallback, mustWait } = await this.#store.run(revoke, args, { replicated: true });
+      if (hasCallback) await callBackNow(this.broker, this.#store);
+      if (!mustWait) return isRevoked;
+      await sleep(REPORTS_POLL_MS);
     }
   }
 

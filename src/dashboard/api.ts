@@ -26,12 +26,7 @@ const READS: { [Name in keyof Reads]: (call: Call) => Promise<Reads[Name]> } = {
     return (await taskOf(call)).campaigns({ limit: CAMPAIGNS_PER_PAGE, cursor: optional(call, 'cursor'), active });
   },
   async campaign(call) {
-    const task = await taskOf(call);
-    const campaign = campaignOf(task, call);
-    // Dead letters know only a campaign's name, and outlive it. They are counted first, so no new failure is an excess.
-    const groups = await task.deadLetters.groups({ limit: MAX_GROUPS, campaign: campaign.name });
-    const status = await campaign.status();
-    return { ...status, hasEarlierLetters: groups.reduce((sum, { count }) => sum + count, 0) > status.failed };
+    return campaignOf(await taskOf(call), call).status();
   },
   async groups(call) {
     return (await taskOf(call)).deadLetters.groups({ limit: MAX_GROUPS, campaign: optional(call, 'campaign') });

@@ -216,8 +216,7 @@ export interface Reads {
   history: HistoryView;
   backlog: BacklogView;
   campaigns: { items: CampaignView[]; cursor?: string };
-  /** `hasEarlierLetters`: it has more dead letters than failures, so some are of an expired campaign of its name. */
-  campaign: CampaignView & { hasEarlierLetters: boolean };
+  campaign: CampaignView;
   groups: GroupView[];
   letters: LetterPage;
   letter: LetterView;

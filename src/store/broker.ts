@@ -58,7 +58,7 @@ export class Broker {
     return store;
   }
 
-  /** The tasks that were ever called or served. They are listed so that nobody has to scan the database. */
+  /** The tasks that were ever called, served or paused. They are listed so that nobody has to scan the database. */
   taskNames(): Promise<string[]> {
     return this.#names('tasks');
   }

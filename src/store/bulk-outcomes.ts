@@ -7,8 +7,9 @@ import { resultGroup } from './results.js';
 export type BlockLeft = [name: string, count: number, log: string];
 
 /** Requests that succeeded, as lua/finish.lua reads them. */
-export interface SentSuccesses {
-  count: number;
+export type SentSuccesses = { count: number } & Partial<SuccessLists>;
+
+interface SuccessLists {
   /** Their ids: in blocks, own ids, and the others. */
   blocks: BlockLeft[];
   ownIds: string[];
@@ -79,18 +80,19 @@ export class Successes {
     }
   }
 
-  encode(): SentSuccesses {
+  encode(): SentSuccesses | undefined {
+    if (this.#count === 0) return undefined;
     return {
       count: this.#count,
-      blocks: this.#blocks.encode(),
-      placed: this.#placed,
-      ownIds: this.#ownIds,
-      ownValues: this.#ownValues,
-      hasOwnValues: this.#ownValues.some((value) => value !== false),
-      collapsed: this.#collapsed,
-      results: [...this.#results],
-      relayed: this.#relayed,
-      campaigns: Array.from(this.#campaigns.values(), (campaign) => campaign.encode()),
+      blocks: unlessEmpty(this.#blocks.encode()),
+      placed: unlessEmpty(this.#placed),
+      ownIds: unlessEmpty(this.#ownIds),
+      ownValues: unlessEmpty(this.#ownValues),
+      hasOwnValues: this.#ownValues.some((value) => value !== false) || undefined,
+      collapsed: unlessEmpty(this.#collapsed),
+      results: unlessEmpty([...this.#results]),
+      relayed: unlessEmpty(this.#relayed),
+      campaigns: this.#lastCampaign && Array.from(this.#campaigns.values(), (campaign) => campaign.encode()),
     };
   }
 
@@ -165,6 +167,11 @@ export class Blocks {
   encode(): BlockLeft[] {
     return Array.from(this.#slots, ([name, slots]) => [name, slots.length, logOf(slots, '-', '')]);
   }
+}
+
+/** Each field of a settlement costs Lua time to read, which counts when batches are small. So empty lists are left out. */
+export function unlessEmpty<Item>(list: Item[]): Item[] | undefined {
+  return list.length > 0 ? list : undefined;
 }
 
 function withoutCampaign(id: string): string {

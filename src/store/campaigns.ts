@@ -1,11 +1,12 @@
 // The typed calls on a task's campaigns. lua/campaigns.lua has their records, and lua/outcomes.lua their outcomes.
 import { createHash, randomUUID } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { decodeValue, encodeValue } from '../batch/codec.js';
 import { formatLine, OWN_ID, readCampaignName } from '../batch/envelope.js';
 import { aboutTask, CampaignError, recordError } from '../batch/errors.js';
 import type { Broker } from './broker.js';
 import { inPairs } from './contract.js';
-import { BLOCK_MARK } from './format.js';
+import { BLOCK_MARK, REPORTS_POLL_MS } from './format.js';
 import { parseOutcome, type Result } from './results.js';
 import { callBack, campaignChores, campaignOutcomes, outboxPage, steerCampaign } from './scripts.js';
 import type { TaskStore } from './task-store.js';
@@ -78,22 +79,27 @@ export interface StoredCampaign extends CampaignProgress {
 /** What can be done to a campaign. */
 export type CampaignAction = 'seal' | 'pause' | 'resume' | 'cancel';
 
-/** Why a call on a campaign is refused: it is unknown, an option differs, or it is closed and ends in that state. */
-export type Refusal = 'unknown' | 'priority' | 'abandonAfter' | 'onEnd' | 'finished' | 'cancelled' | 'abandoned';
+/**
+ * Why a call on a campaign is refused: it is unknown, an option differs, it is closed and ends in that state, or a
+ * request outside it has one of the ids.
+ */
+export type Refusal =
+  'unknown' | 'priority' | 'abandonAfter' | 'onEnd' | 'finished' | 'cancelled' | 'abandoned' | 'idTaken';
 
 /** The start of every message about one campaign. */
 export function aboutCampaign(task: string, storedName: string): string {
   return `${aboutTask(task)}: campaign ${JSON.stringify(readCampaignName(storedName))}`;
 }
 
-/** The error for a call on a campaign that changed nothing. */
-export function refusalError(task: string, storedName: string, refusal: Refusal): CampaignError {
+/** @param id That of the first request which was refused, if any was. */
+export function refusalError(task: string, storedName: string, refusal: Refusal, id?: string): CampaignError {
   const takesNothing = 'so it takes no new requests. Use another name for those.';
   const reasons: Partial<Record<Refusal, string>> = {
     unknown: 'does not exist. It has had no add() or seal() yet, or it ended longer ago than resultExpires.',
     finished: `is sealed, ${takesNothing}`,
     cancelled: `was cancelled, ${takesNothing}`,
     abandoned: `was abandoned after nobody added to it for abandonAfter, ${takesNothing}`,
+    idTaken: `cannot take ${JSON.stringify(id)}, since a request outside it has that id. Add it once that has ended.`,
   };
   const reason =
     reasons[refusal] ?? `exists with another ${refusal}. Give the one that it was created with, or leave it out.`;
@@ -130,6 +136,7 @@ export async function steer(
   let reply = await store.run(steerCampaign, { action, campaign }, { replicated: true });
   if (reply.refusal && action !== 'sweep') throw refusalError(store.name, campaign.name, reply.refusal);
   while (reply.isSweeping) {
+    if (reply.mustWait) await sleep(REPORTS_POLL_MS);
     reply = await store.run(steerCampaign, { action: 'sweep', campaign: { name: campaign.name } });
   }
   return reply.hasCallback;

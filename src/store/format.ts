@@ -12,6 +12,7 @@ export const KEYS = {
   stream: 'lane',
   laneStream: 'lane:',
   parked: 'parked',
+  packs: 'parked-packs',
   retryAges: 'retry-ages',
   lanes: 'lanes',
   laneList: 'lane-list',
@@ -78,6 +79,7 @@ export const KEYS = {
   celerySeenIn: 'celery-seen:',
   celerySeenEnds: 'celery-seen-ends',
   celeryRevoked: 'celery-revoked',
+  celeryCopies: 'celery-copies',
   meter: 'meter',
   keyMeter: 'meter:',
   keyLimits: 'key-limits',
@@ -129,7 +131,11 @@ export const META = {
     runCount: 'its length',
     runTag: 'the tag of its lane, unless that is the main one',
   },
-  parked: { largestParked: 'no parked request is larger', retried: 'members of retry-ages' },
+  parked: {
+    largestParked: 'no member of parked is larger',
+    packs: 'members of parked-packs',
+    retried: 'members of retry-ages',
+  },
   lanes: {
     others: "ready requests in the other lanes of the task's own buffer",
     othersBytes: 'their size',
@@ -268,6 +274,13 @@ export const BLOCK_MARK = '\t';
 /** Starts the line that heads each batch in a take. */
 export const BATCH_MARK = '\x1c';
 
+/** In the place of a trigger there: each request that follows is a full batch. */
+export const EACH_A_BATCH = 'each';
+
+/** How many delayed requests share a member of `parked`, if they share one at all; and what ends its mark. */
+export const PACK_COUNT = 10;
+export const PACK_MARK = '*';
+
 /** An id that Sheaf made is its block, a dot, and its slot in two hex digits. */
 export const BLOCK_LENGTH = 20;
 export const ID_LENGTH = BLOCK_LENGTH + 3;
@@ -277,6 +290,12 @@ export const ERROR_MARK = '@';
 
 /** Redis remembers a caller's last call for at least this long. */
 export const RECEIPT_MS = 3_600_000;
+
+/** How many serials a page of a worker's report is about. */
+export const REPORT_PAGE_BITS = 4_096;
+
+/** How often a call that waits for those reports asks again. */
+export const REPORTS_POLL_MS = 100;
 
 /** Lengthens each window of a rate limit, since a handler starts a little after its take. */
 export const RATE_MARGIN_MS = 50;

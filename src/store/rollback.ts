@@ -1,21 +1,17 @@
-import type { Envelope, Origin } from '../batch/envelope.js';
+import type { Envelope } from '../batch/envelope.js';
+import { REPORT_PAGE_BITS as PAGE_BITS } from './format.js';
 
 // What workers report to a Redis that has gone back in time, so that nothing runs twice. lua/rollback.lua has its side.
-
-const PAGE_BITS = 4_096;
 
 /** What a worker has run, as it reports that. */
 interface Ran {
   /** Every request that was ready before this time had ended, on whichever worker. */
   endedBeforeMs: number;
-  /** Of the others, these had been taken to run: a page's number, and a bit for each of its serials, in base64. */
-  pages: [page: number, bits: string][];
+  /** Of the others, these had been taken to run: by a page's number, a bit for each of its serials, in hex. */
+  pages: Record<string, string>;
   /** When the last of those became ready. */
   upToMs: number;
 }
-
-/** What is checked against the reports. */
-type Placed = Pick<Envelope, 'serial'> & { origin: Pick<Origin, 'readyAtMs'> };
 
 /** One entry of a task's reports. */
 type Report =
@@ -59,27 +55,25 @@ export class RunLog {
 
   /** The report, and a time by which all that it is about was ready. */
   encode(): { ran: string; ranUpToMs: number } {
-    const pages = Array.from(this.#pages, ([number, { bits }]): [number, string] => [
-      number,
-      Buffer.from(bits).toString('base64'),
-    ]);
+    const pages: Ran['pages'] = {};
+    for (const [number, { bits }] of this.#pages) pages[number] = Buffer.from(bits).toString('hex');
     const ran: Ran = { endedBeforeMs: this.#endedBeforeMs, pages, upToMs: this.upToMs };
     return { ran: JSON.stringify(ran), ranUpToMs: Math.max(this.upToMs, this.#endedBeforeMs) };
   }
 }
 
 /** Reads a task's reports, and gives the test of whether a request may have run before Redis went back. */
-export function readReports(texts: readonly string[]): (request: Placed) => boolean {
+export function readReports(texts: readonly string[]): (request: Envelope) => boolean {
   const reports = texts.map((text): Report => JSON.parse(text));
   const ranUpToMs = Math.max(0, ...reports.map((report) => ('ran' in report ? report.ran.upToMs : 0)));
-  const tests = reports.map((report): ((request: Placed) => boolean) => {
+  const tests = reports.map((report): ((request: Envelope) => boolean) => {
     if ('resent' in report) {
       // The lost copy can have run only if some worker ran a request that was ready after it was sent.
       const { firstSerial, lastSerial, sentAtMs } = report.resent;
       return ({ serial }) => ranUpToMs >= sentAtMs && serial >= firstSerial && serial <= lastSerial;
     }
     const { keptSerial, ran } = report;
-    const pages = new Map(ran.pages.map(([number, bits]) => [number, Buffer.from(bits, 'base64')]));
+    const pages = new Map(Object.entries(ran.pages).map(([number, hex]) => [Number(number), Buffer.from(hex, 'hex')]));
     return ({ serial, origin }) => {
       const bit = serial % PAGE_BITS;
       const wasRun = ((pages.get(pageOf(serial))?.[bit >> 3] ?? 0) & (1 << (bit & 7))) !== 0;

@@ -79,7 +79,7 @@ export const steerCampaign = script('campaign-steer', {
   entry: 'tend.steer',
   /** A seal needs the whole `CampaignSpec`. */
   args: { action: oneOf<CampaignAction | 'sweep'>(), campaign: json<Pick<CampaignSpec, 'name'>>() },
-  reply: { refusal: optional(oneOf<Refusal>()), isSweeping: flag, hasCallback: flag },
+  reply: { refusal: optional(oneOf<Refusal>()), isSweeping: flag, hasCallback: flag, mustWait: flag },
 });
 
 export const campaignChores = script('campaign-chores', {
@@ -373,15 +373,9 @@ export const steer = script('steer', {
 });
 
 export const revoke = script('revoke', {
-  entry: 'steer.revokeIfNotRun',
-  /** The last two are the caller's answer to `toCheck`. */
-  args: { id: text, resultMs: number, checkedVersion: optional(number), mayHaveRun: flag },
-  reply: {
-    isRevoked: flag,
-    hasCallback: flag,
-    mustWait: flag,
-    toCheck: optional(record({ version: number, serial: number, readyAtMs: number })),
-  },
+  entry: 'steer.revokeOnceReported',
+  args: { id: text, resultMs: number },
+  reply: { isRevoked: flag, hasCallback: flag, mustWait: flag },
 });
 
 export const forget = script('forget', { entry: 'steer.forget', args: { id: text }, reply: {} });
@@ -435,6 +429,9 @@ export const lookUp = script('look-up', {
   },
 });
 
+/** Too many delayed requests have fallen due for one script to count. Each call counts more of them. */
+const CATCHING_UP = { isBehind: flag };
+
 export const inspect = script('inspect', {
   entry: 'inspect.counts',
   args: {},
@@ -463,17 +460,19 @@ export const inspect = script('inspect', {
     campaignCount: number,
     activeCampaigns: number,
     skippedTicks: number,
+    ...CATCHING_UP,
   },
 });
 
 export const backlog = script('backlog', {
-  entry: 'inspect.backlog',
+  entry: 'inspect.waiting',
   args: { keyCount: number },
   reply: {
     nowMs: number,
     clockOffsetMs: number,
     byRank: list<number>(),
     keys: list<[buffer: string, count: number, ageMs: number, rank: number, restsUntilMs: number]>(),
+    ...CATCHING_UP,
   },
 });
 

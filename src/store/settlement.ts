@@ -2,7 +2,15 @@ import type { Envelope } from '../batch/envelope.js';
 import { recordError } from '../batch/errors.js';
 import { keepsResult, type Outcome } from '../batch/outcome.js';
 import { FOREVER } from '../broker/deadlines.js';
-import { type BlockLeft, Blocks, formatRanges, isInBlock, type SentSuccesses, Successes } from './bulk-outcomes.js';
+import {
+  type BlockLeft,
+  Blocks,
+  formatRanges,
+  isInBlock,
+  type SentSuccesses,
+  Successes,
+  unlessEmpty,
+} from './bulk-outcomes.js';
 import { MAIN_BUFFER } from './format.js';
 import type { StateCode } from './results.js';
 import { settle } from './scripts.js';
@@ -38,20 +46,24 @@ export interface StoredError {
 }
 
 /** A settlement as lua/settle.lua reads it. Nearly all outcomes go in bulk, and need no step of their own. */
-export interface SentSettlement extends Omit<Settlement, 'take' | 'envelopes' | 'outcomes'> {
+export interface SentSettlement extends Omit<Settlement, 'take' | 'envelopes' | 'outcomes' | 'started' | 'isRecovery'> {
   take: string;
   serial: number;
+  started?: string[];
+  isRecovery?: true;
   /** Every outcome is in `steps`. */
-  isInSteps: boolean;
+  isInSteps?: true;
   /** How many outcomes it has, and the ranges of their indexes. */
   count: number;
   ranges: string;
-  successes: SentSuccesses;
-  /** The requests that go back to a lane are among the script's `members`. */
-  lanes: [buffer: string, tag: string, count: number, ageFromMs: number][];
-  memberCount: number;
-  blocksLeft: BlockLeft[];
-  steps: Step[];
+  successes?: SentSuccesses;
+  /** The `count` requests that go back to a lane are among the script's `members`. */
+  returning?: {
+    count: number;
+    lanes: [buffer: string, tag: string, count: number, ageFromMs: number][];
+    blocksLeft: BlockLeft[];
+  };
+  steps?: Step[];
 }
 
 /** One request, as lua/parked.lua has them, with its ending as lua/finish.lua has it. With no code, it goes back. */
@@ -191,9 +203,9 @@ class SettleCall {
       take: take.id,
       serial: take.serial,
       number,
-      isRecovery,
-      isInSteps,
-      started,
+      isRecovery: isRecovery || undefined,
+      isInSteps: isInSteps || undefined,
+      started: unlessEmpty(started),
       counts,
       alone,
       closes,
@@ -201,15 +213,12 @@ class SettleCall {
       // The only settlement of a take needs no record of what it ended.
       ranges: closes && number === NUMBER_GAP ? '' : formatRanges(envelopes),
       successes: successes.encode(),
-      lanes: Array.from(lanes.values(), ({ buffer, tag, members, ageFromMs }) => [
-        buffer,
-        tag,
-        members.length,
-        ageFromMs,
-      ]),
-      memberCount: this.members.length - membersBefore,
-      blocksLeft: blocksLeft.encode(),
-      steps,
+      returning: lane && {
+        count: this.members.length - membersBefore,
+        lanes: Array.from(lanes.values(), (one) => [one.buffer, one.tag, one.members.length, one.ageFromMs]),
+        blocksLeft: blocksLeft.encode(),
+      },
+      steps: unlessEmpty(steps),
     };
   }
 

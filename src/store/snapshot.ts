@@ -23,7 +23,7 @@ export interface StuckBatch {
 }
 
 /** A task as Redis sees it now. Times are on the task's clock. */
-export interface Snapshot extends Omit<Values<typeof inspect.reply>, 'rule' | 'workers'> {
+export interface Snapshot extends Omit<Values<typeof inspect.reply>, 'rule' | 'workers' | 'isBehind'> {
   rule: Rule | undefined;
   workers: (WorkerInfo & { stuck: StuckBatch[] })[];
 }
@@ -38,7 +38,8 @@ const POINTS_PER_MINUTE = 60_000 / POINT_MS;
 
 /** Reads a task's counts, rule and workers. */
 export async function readSnapshot(store: TaskStore, options?: RunOptions): Promise<Snapshot> {
-  const { rule, workers, ...counts } = await store.run(inspect, {}, options);
+  const { rule, workers, isBehind, ...counts } = await store.run(inspect, {}, options);
+  if (isBehind) return readSnapshot(store, options);
   return {
     ...counts,
     rule: parseRule(rule),

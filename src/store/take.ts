@@ -3,15 +3,16 @@ import { bufferOfKey } from '../batch/outcome.js';
 import type { Trigger } from '../batch/request.js';
 import type { Flushed } from '../batch/run.js';
 import type { Values } from './contract.js';
-import { BATCH_MARK, MAIN_BUFFER, PLAIN_TAG, SERIAL_DIGITS, TIME_DIGITS } from './format.js';
+import { BATCH_MARK, EACH_A_BATCH, MAIN_BUFFER, PACK_MARK, PLAIN_TAG, SERIAL_DIGITS, TIME_DIGITS } from './format.js';
 import type { TAKE } from './scripts.js';
 
 // A take is what one script call hands to a worker: one batch, or one for each of several free slots. Lua builds its
 // text from stream entries and parked requests as they are stored. A line with a tab is a request; any other is a mark:
 //
 //     <BATCH_MARK>count "a key"               starts a batch: its trigger, and its key as JSON if it has one
+//     <BATCH_MARK><EACH_A_BATCH>              each request that follows is a full batch
 //     <serial>-<ready at>[,<offset>[,<tag>]]  comes before requests from a stream
-//     <lane><ready at><serial>[,…]            comes before a parked request (lua/parked.lua)
+//     <lane><ready at><serial>[,…]            comes before a parked request, or a pack of them (lua/parked.lua)
 
 /** Requests that a worker holds under its lease. */
 export interface Take extends Omit<Values<typeof TAKE>, 'pieces'> {
@@ -39,13 +40,21 @@ export function parseTake({ pieces, ...take }: Values<typeof TAKE>): Take {
   let envelopes: Envelope[] = [];
   let origin = readySince(take.nowMs);
   let index = 0;
+  let isEachABatch = false;
+  const startBatch = (trigger: string, key?: string): void => {
+    envelopes = [];
+    batches.push({ id: `${take.id}.${batches.length}`, trigger: trigger as Trigger, key, envelopes });
+  };
   const readLine = (line: string): void => {
     const idEnd = line.indexOf('\t');
     if (idEnd >= 0) {
+      if (isEachABatch) startBatch('count');
       envelopes.push(new Envelope(line, origin, index++, idEnd));
     } else if (line[0] === BATCH_MARK) {
-      envelopes = [];
-      batches.push(startBatch(`${take.id}.${batches.length}`, line, envelopes));
+      const space = line.indexOf(' ');
+      isEachABatch = line === BATCH_MARK + EACH_A_BATCH;
+      if (space >= 0) startBatch(line.slice(1, space), JSON.parse(line.slice(space + 1)));
+      else if (!isEachABatch) startBatch(line.slice(1));
     } else {
       origin = line.charCodeAt(0) >= ZERO ? readStreamMark(line, index) : readParkedMark(line, index);
     }
@@ -62,12 +71,6 @@ export function parkedMember(buffer: string, { origin, serial }: Envelope, line:
 }
 
 const ZERO = 48;
-
-function startBatch(id: string, heading: string, envelopes: Envelope[]): Flushed {
-  const space = heading.indexOf(' ');
-  if (space < 0) return { id, trigger: heading.slice(1) as Trigger, key: undefined, envelopes };
-  return { id, trigger: heading.slice(1, space) as Trigger, key: JSON.parse(heading.slice(space + 1)), envelopes };
-}
 
 function readStreamMark(mark: string, index: number): Origin {
   const offsetAt = SERIAL_DIGITS + TIME_DIGITS + 2;
@@ -86,7 +89,7 @@ function readParkedMark(mark: string, index: number): Origin {
   const readyAtMs = readNumber(mark, laneEnd, TIME_DIGITS);
   const more = moreAt < mark.length ? mark.slice(moreAt + 1).split(',') : undefined;
   return {
-    parkedIn: mark.slice(0, bufferEnd),
+    parkedIn: mark.endsWith(PACK_MARK) ? undefined : mark.slice(0, bufferEnd),
     tag: mark.slice(bufferEnd, laneEnd),
     readyAtMs,
     ageFromMs: more ? Number(more[1]) : readyAtMs,

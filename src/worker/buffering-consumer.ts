@@ -135,20 +135,21 @@ export class BufferingConsumer {
     this.#isReliedOn = false;
     const sentAtMs = performance.now();
     const offer = { slots: slots.length, memory: memoryBytes, isAlert: this.#isQuick };
-    const { take, dueInMs, neededMemory } = await this.#take(offer);
+    const { take, dueInMs, neededMemory, wants } = await this.#take(offer);
     this.#neededMemory = neededMemory;
-    const { trips } = this.#worker;
-    trips.quickestMs = Math.min(trips.quickestMs, performance.now() - sentAtMs);
+    this.#follow(dueInMs, take !== undefined && !take.take.isPartition);
     // Two replies may come in together. Run in turn, the first sends its next take while the second is being run.
     if (take && this.#flushes > 1) await nextTurn();
-    this.#follow(dueInMs, take !== undefined && !take.take.isPartition);
     if (take?.take.isPartition) {
       // Such a take leaves nobody else in charge of the batches that are due.
       this.#isReliedOn = true;
       void this.#track(this.#partitionAll(take));
     } else if (take) {
       take.onClosed = memory.pop();
-      take.run(slots, sentAtMs + trips.quickestMs);
+      take.run(slots, sentAtMs + this.#worker.trips.quickestMs);
+    } else if (wants) {
+      // Redis has woken no other worker, since this one is to ask a shared limit again. Its slot may be gone by then.
+      this.#isReliedOn = true;
     }
   }
 

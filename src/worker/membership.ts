@@ -1,21 +1,20 @@
 import type { Definition } from '../batch/definition.js';
-import type { Envelope } from '../batch/envelope.js';
-import { ClosedError, WorkerLostError } from '../batch/errors.js';
+import { ClosedError } from '../batch/errors.js';
 import { FOREVER } from '../broker/deadlines.js';
 import { NoReplyError } from '../broker/faults.js';
 import type { Broker } from '../store/broker.js';
 import { tendCampaigns } from '../store/campaigns.js';
 import type { Values } from '../store/contract.js';
-import { RunLog, readReports } from '../store/rollback.js';
 import { encodeRule, ruleOf } from '../store/rule.js';
 import * as scripts from '../store/scripts.js';
 import type { StuckBatch } from '../store/snapshot.js';
-import { bufferOf, parseTake, takeId } from '../store/take.js';
+import { parseTake, takeId } from '../store/take.js';
 import type { TaskStore } from '../store/task-store.js';
 import type { Events } from './events.js';
 import { Limits, type Reservation, type Trips } from './limits.js';
 import type { LoopWatch } from './loop-watch.js';
 import { OpenTake } from './open-take.js';
+import { Reporter } from './reporter.js';
 import { type RunningBatch, whenEnded } from './run-batch.js';
 import { Settler } from './settler.js';
 import type { Memory, Slots, Suspects } from './slots.js';
@@ -58,25 +57,16 @@ type TakeReply = Values<typeof scripts.take.reply>;
 const FRESH_MS = 500;
 const PATIENTLY = { deadline: FOREVER };
 
-/**
- * A worker's standing with one task in Redis, from joining it to leaving it: the takes that it holds, and what it ran.
- */
+/** A worker's standing with one task in Redis, from joining it to leaving it, and the takes that it holds meanwhile. */
 export class Membership {
   readonly store: TaskStore;
   readonly rule: string;
   readonly limits: Limits;
   readonly settler = new Settler(this);
-  readonly ran = new RunLog();
-  /** The last serial that Redis was seen to have. The lease thread reads it too. */
-  readonly seenSerial = new Float64Array(new SharedArrayBuffer(8));
+  readonly reporter = new Reporter(this);
   // Not a Set: the tables that one outgrows keep ended batches alive until a full collection, at a third of the speed.
   readonly running: RunningBatch[] = [];
-  /** Set while Redis has requests waiting that may have run before it went back in time. */
-  rolledBack: { mayHaveRun(envelope: Envelope): boolean; error: WorkerLostError } | undefined;
 
-  #era = 0;
-  #reportsVersion = 0;
-  #reportedSerial = 0;
   #lastNumber = 0;
   /** The ids of its takes, from before one is asked for until it is settled. */
   readonly #held = new Set<string>();
@@ -86,7 +76,6 @@ export class Membership {
   /** What the last take said that the next batch needs of the shared limits, and when, on the `performance` clock. */
   #next: { wants: scripts.Wants; atMs: number } | undefined;
   #recovering: Promise<void> | undefined;
-  #reporting: Promise<void> | undefined;
   #tending: Promise<void> = Promise.resolve();
   #isTendingQueued = false;
   #isTending = false;
@@ -106,11 +95,10 @@ export class Membership {
 
   /** Makes the worker known to Redis. It fails if the task's format is newer, having changed nothing. */
   async join(): Promise<void> {
-    const { broker, trips } = this.worker;
     const askedAtMs = performance.now();
     await this.store.run(scripts.reclaim, this.#asking(0));
-    trips.quickestMs = Math.min(trips.quickestMs, performance.now() - askedAtMs);
-    await broker.listTask(this.task.name);
+    this.#noteTrip(askedAtMs);
+    await this.worker.broker.listTask(this.task.name);
     await this.limits.define();
   }
 
@@ -139,7 +127,8 @@ export class Membership {
     const unanswered = this.#unanswered.shift();
     const number = unanswered ?? ++this.#lastNumber;
     const id = takeId(this.worker.id, number);
-    const seenSerial = this.seenSerial[0] as number;
+    const { reporter } = this;
+    const { seenSerial } = reporter;
     this.#held.add(id);
     let reply: TakeReply | undefined;
     let take: OpenTake | undefined;
@@ -149,8 +138,8 @@ export class Membership {
       // The slots that an earlier take was sized for have been given back.
       if (found.take && (found.isLost || unanswered)) await new OpenTake(this, parseTake(found.take)).handBack();
       else if (found.take) take = this.#accept(found.take, reservation);
-      if (reply?.progress) this.noteProgress(reply.progress, true);
-      if (take && take.take.reportsVersion !== this.#reportsVersion) await this.#readReports(take.take.reportsVersion);
+      if (reply?.progress) reporter.noteProgress(reply.progress, true);
+      if (take && take.take.reportsVersion !== reporter.version) await reporter.read(take.take.reportsVersion);
     } catch (error) {
       this.#unanswered.push(number);
       throw error;
@@ -158,7 +147,7 @@ export class Membership {
     if (!take) this.forget(id);
     // Without a reply, only another take can tell what is due.
     if (!reply) return { take, dueInMs: 0 };
-    if (reply.needs === 'report') await this.report(seenSerial);
+    if (reply.needs === 'report') await reporter.report(seenSerial);
     if (reply.needs === 'migration') await this.store.migrate();
     if (reply.needs === 'recovery') void this.recover();
     return { take, dueInMs: reply.dueInMs, neededMemory: reply.neededMemory, wants: reply.wants };
@@ -170,17 +159,11 @@ export class Membership {
     if (this.#ownPartition === id) this.#ownPartition = undefined;
   }
 
-  /** @param isChecked Redis has checked the last serial that was seen, and lost none up to it. */
-  noteProgress({ era, serial }: { era: number; serial: number }, isChecked = false): void {
-    if (isChecked) this.#era = era;
-    if (era === this.#era) this.#see(serial);
-  }
-
   /** Hands the worker's wake and timer to an idle one, and says why. */
   async stepAside(reason: Values<typeof scripts.stepAside.args>['reason']): Promise<void> {
-    const args = { worker: this.worker.id, reason, seenSerial: this.seenSerial[0] as number };
+    const args = { worker: this.worker.id, reason, seenSerial: this.reporter.seenSerial };
     if (!(await this.store.run(scripts.stepAside, args, PATIENTLY)).mustReport) return;
-    await this.report(args.seenSerial);
+    await this.reporter.report(args.seenSerial);
     await this.stepAside(reason);
   }
 
@@ -190,7 +173,7 @@ export class Membership {
     const stuckJson = stuck.length > 0 ? JSON.stringify(stuck) : undefined;
     const args = { worker: this.worker.id, lastNumber: this.#lastNumber, stuck: stuckJson, held: [...this.#held] };
     const reply = await this.store.run(scripts.poll, args).catch(() => undefined);
-    if (reply) this.ran.forgetBefore(reply.endedBeforeMs);
+    if (reply) this.reporter.ran.forgetBefore(reply.endedBeforeMs);
     if (reply?.hasMoreToSweep) await this.poll(stuck);
   }
 
@@ -233,7 +216,8 @@ export class Membership {
     await this.#tending;
   }
 
-  #newTakeId(): string {
+  /** The id for a take that the worker opens by itself. It is held until `forget()`. */
+  newTakeId(): string {
     const id = takeId(this.worker.id, ++this.#lastNumber);
     this.#held.add(id);
     return id;
@@ -242,6 +226,11 @@ export class Membership {
   #asking(number: number): Values<typeof scripts.reclaim.args> {
     const { id: worker, leaseMs, broker } = this.worker;
     return { worker, number, leaseMs, rule: this.rule, isOnCluster: broker.address.kind === 'cluster' };
+  }
+
+  #noteTrip(askedAtMs: number): void {
+    const { trips } = this.worker;
+    trips.quickestMs = Math.min(trips.quickestMs, performance.now() - askedAtMs);
   }
 
   #isFresh(askedAtMs: number): boolean {
@@ -260,6 +249,7 @@ export class Membership {
     const askedAtMs = performance.now();
     try {
       const reply = await this.store.run(scripts.take, args, { once: true, replicated: true, deadline: FOREVER });
+      this.#noteTrip(askedAtMs);
       return reply.isRefused || (reply.take && !this.#isFresh(askedAtMs)) ? undefined : reply;
     } catch (error) {
       if (error instanceof NoReplyError) return undefined;
@@ -280,9 +270,8 @@ export class Membership {
 
   #accept(reply: Values<typeof scripts.TAKE>, reservation: Reservation | undefined): OpenTake {
     const take = parseTake(reply);
-    this.#see(take.serial);
+    this.reporter.noteTake(take);
     if (take.isPartition) this.#ownPartition = take.id;
-    else if (!take.acksLate) for (const { envelopes } of take.batches) this.ran.add(envelopes);
     const open = new OpenTake(this, take);
     if (take.isLimited || (reservation && !take.isPartition)) {
       open.spending = {
@@ -291,10 +280,6 @@ export class Membership {
       };
     }
     return open;
-  }
-
-  #see(serial: number): void {
-    this.seenSerial[0] = Math.max(this.seenSerial[0] as number, serial);
   }
 
   async #recoverAll(): Promise<void> {
@@ -308,54 +293,5 @@ export class Membership {
       else ending = this.task.groupBy ? take.partition(settled) : take.handBack(settled);
       if (await ending) return;
     }
-  }
-
-  /**
-   * Tells a Redis that has lost writes what this worker ran. No worker takes until then.
-   * @param lostSerial What Redis was told that the worker had seen, and has lost.
-   */
-  async report(lostSerial: number): Promise<void> {
-    const { task, worker } = this;
-    if (lostSerial <= this.#reportedSerial) return;
-    const report = async (): Promise<void> => {
-      const ran = task.acksLate ? { ranUpToMs: 0 } : this.ran.encode();
-      const locked = (task.exclusive ? this.running : []).map((batch) => ({ batch, holder: this.#newTakeId() }));
-      const locks = locked.map(({ batch: { take, run }, holder }) => {
-        return { take: take.take.id, holder, name: bufferOf(run.flushed.key) };
-      });
-      const args = { worker: worker.id, seenSerial: this.seenSerial[0] as number, locks, ...ran };
-      const reporting = this.store.run(scripts.report, args, { ...PATIENTLY, replicated: true });
-      for (const { batch, holder } of locked) {
-        // A lock that Redis lost is restored under an empty take, which ends with the batch.
-        const empty = new OpenTake(this, { ...batch.take.take, id: holder, serial: 0, batches: [] });
-        void Promise.allSettled([reporting, whenEnded(batch)]).then(() => empty.handBack());
-      }
-      const { keptUpToMs, progress } = await reporting;
-      this.#reportedSerial = args.seenSerial;
-      this.noteProgress(progress, true);
-      const since =
-        keptUpToMs > 0 ? `made after ${new Date(keptUpToMs).toISOString()}` : 'and has nothing of this task';
-      const fate = task.acksLate ? 'run again' : 'become dead letters, and do not run again';
-      worker.broker.settings.logger.error(
-        `${task.where}: Redis lost writes ${since}, as after a restart from a snapshot or a failover. ` +
-          `Requests that were sent since are gone. Those that ran since ${fate}.`,
-        { task: task.name },
-      );
-    };
-    this.#reporting ??= report().finally(() => {
-      this.#reporting = undefined;
-    });
-    return this.#reporting;
-  }
-
-  async #readReports(version: number): Promise<void> {
-    const { where } = this.task;
-    const { reports } = version === 0 ? { reports: [] } : await this.store.run(scripts.reports, {}, PATIENTLY);
-    const error = new WorkerLostError(
-      `${where}: this request was taken to run, and then Redis lost the record of that.`,
-    );
-    error.stack = undefined;
-    this.rolledBack = reports.length > 0 ? { mayHaveRun: readReports(reports), error } : undefined;
-    this.#reportsVersion = version;
   }
 }

@@ -113,7 +113,7 @@ export class OpenTake implements RunHost {
     settlement.envelopes.push(envelope);
     settlement.outcomes.push(outcome);
     settlement.cost += costOf(envelope, outcome);
-    if (outcome.kind === 'release' && !this.take.isPartition) this.membership.ran.delete(envelope);
+    if (outcome.kind === 'release' && !this.take.isPartition) this.membership.reporter.ran.delete(envelope);
   };
 
   /** The settlement that is being filled. Opening one also has Redis say, shortly, whether the take is lost. */
@@ -188,7 +188,8 @@ export class OpenTake implements RunHost {
 
   /** Ends the requests that must not run, and gives the rest. */
   #screen(envelopes: readonly Envelope[]): Envelope[] {
-    const { task, rolledBack } = this.membership;
+    const { task, reporter } = this.membership;
+    const { rolledBack } = reporter;
     const wallMs = this.take.nowMs - this.take.clockOffsetMs;
     const verdict = (envelope: Envelope): Outcome | undefined => {
       // Only a worker without `acksLate` reports what it ran, and a batch ends under the options that it was taken

@@ -121,7 +121,7 @@ export class Settler {
     for (;;) {
       try {
         const { lost, hasCallback, progress } = await storeSettlements(membership.store, settlements, previous);
-        membership.noteProgress(progress);
+        membership.reporter.noteProgress(progress);
         if (hasCallback) membership.tend();
         for (const settlement of settlements) if (lost.includes(settlement)) settlement.onLost();
         return undefined;

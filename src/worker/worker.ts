@@ -207,7 +207,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
     const { join } = await import('./engine.js');
     const consumer = await join(task, this.#parts as WorkerParts);
     this.#consumers.set(task.name, consumer);
-    this.#leases?.add({ name: task.name, seenSerial: consumer.membership.seenSerial });
+    this.#leases?.add({ name: task.name, seenSerial: consumer.membership.reporter.sharedSerial });
     return consumer;
   }
 
@@ -220,7 +220,7 @@ export class Worker extends EventEmitter<WorkerEvents> {
     // Redis answers each of these with whether the take is lost, which aborts its batches' signals.
     if (wasForgotten) for (const { take } of membership.running) take.open();
     // A report needs no slot, so it does not wait for a take.
-    if (lostSerial) membership.report(lostSerial).catch(this.#events.error);
+    if (lostSerial) membership.reporter.report(lostSerial).catch(this.#events.error);
     if (wasForgotten || shouldTake) consumer.wake();
     if (shouldRecover) void membership.recover();
   }

@@ -65,8 +65,6 @@ describe('an id', () => {
     await expect.poll(values).toEqual([1, 1, 1]);
     await task.result('a/1').get();
     expect((await task.applyAsync([2], { id: 'a/1' })).duplicate).toBe(true);
-    await task.applyAsync([2], { id: 'a/2' });
-    expect(await task.campaign('a').add([2], withId)).toEqual({ accepted: 0, duplicates: 1 });
   });
 
   test('starts with the name of the campaign, whatever characters the two have', async () => {

@@ -172,6 +172,18 @@ export function describeCallers(servers, python) {
       await expect.poll(() => servers.result(id)).toMatchObject({ result: ['second'] });
     });
 
+    test('a revoke ends every call with its id, and no other', async () => {
+      const task = shared.echo;
+      await python('for id in ["same"] * 3 + ["same#other"] * 2: echo.apply_async(task_id=id, countdown=600)');
+      await expect.poll(() => task.stats()).toMatchObject({ delayed: 5 });
+      await python('app.control.revoke("same")');
+      await expect.poll(() => task.stats()).toMatchObject({ delayed: 2 });
+      await python('app.control.revoke("same#other")');
+      await expect.poll(() => task.stats()).toMatchObject({ delayed: 0 });
+      await python('[outcome(echo.delay()) for _ in range(2)]');
+      expect(await servers.sheaf.client.keys('calls:*:celery-copies')).toEqual([]);
+    });
+
     test('a delayed call is revoked at the end of a long list, and so is a whole group', async () => {
       const task = shared.echo;
       await python(

@@ -104,7 +104,7 @@ test("a campaign's failures are replayed in a second round, and its outcomes dow
   expect(await download()).toContain("'=spring/ada,SUCCESS,,");
 });
 
-test('a campaign that expires on show goes, and the next of its name says whose failures it lists', async () => {
+test('a campaign that expires on show goes, and the next of its name lists none of its failures', async () => {
   const task = await withDeadLetters(redis, ['outside']);
   await add(task.campaign('weekly'), ['ada']);
   await task.campaign('weekly').seal();
@@ -117,7 +117,11 @@ test('a campaign that expires on show goes, and the next of its name says whose 
   await shows(region(page, 'Campaign'), 'does not exist');
   expect(await page.getByRole('button').count()).toBe(0);
   await add(task.campaign('weekly'), ['bob']);
-  await shows(region(page, 'Failures'), 'Some of these are from an earlier campaign of this name');
+  await shows(region(page, 'Campaign'), 'not sealed');
+  await shows(
+    region(page, 'Failures'),
+    'None. A request that fails for good is kept here until it is replayed or removed.',
+  );
 });
 
 test('among 1,000 campaigns, one is found by paging, by not having ended, and by its name', async () => {

@@ -80,6 +80,26 @@ describe('after Redis restarts from a snapshot', () => {
     await expectLost(task, range(20));
   });
 
+  test.each([
+    ['a purge', {}, (task) => task.purge()],
+    ['a purge under a key', ONE_KEY, (task) => task.purge()],
+    ['a cancel', {}, (task) => task.campaign('spring').cancel()],
+  ])('%s revokes only the requests that had not run', async (_, options, end) => {
+    const redis = await ownRedis();
+    const { task, values } = await startTask(redis, { ...BY_FIVES, ...options });
+    const spring = task.campaign('spring');
+    await task.pause();
+    await spring.add(range(23), (value) => ({ args: [value] }));
+    await redis.client.save();
+    await task.resume();
+    await expect.poll(() => task.stats()).toMatchObject({ ...EMPTY, waiting: 3 });
+    await crash(redis);
+    await end(task);
+    expect(await spring.progress()).toMatchObject({ pending: 0, failed: 20, revoked: 3 });
+    expect(values()).toHaveLength(20);
+    await expectLost(task, range(20));
+  });
+
   test('a running request that Redis lost still replaces the earlier one with its collapse key', async () => {
     const redis = await ownRedis();
     const held = gate();

@@ -252,3 +252,8 @@ test("any number of flushes leaves the task's clock with Redis's", async () => {
   expect(await readState(redis.client, `${testPrefix()}:{task}:`, 'clockOffset')).toBeNull();
   expect((await result.peek()).stage).toBe('delayed');
 });
+
+test('a task that is paused before its first call is listed', async () => {
+  await makeApp(redis).taskNamed('task').pause();
+  expect(await makeApp(redis).taskNames()).toEqual(['task']);
+});

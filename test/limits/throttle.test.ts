@@ -54,6 +54,15 @@ test('a task that is paused during a throttle stays paused, and a resume does no
   expect(sizes()).toEqual([1]);
 });
 
+test('a throttled key that its limit holds for longer is shown as at its limit', async () => {
+  const options = { flushEvery: 1, groupBy: () => 'host', keyLimit: { requests: '1/h' } };
+  const { task } = await startTask(redis, options, (_, batch) => batch.throttle(60, { key: true }));
+  await task.delay('refused');
+  await expect
+    .poll(async () => (await task.status()).restingKeys.first)
+    .toMatchObject([{ key: 'host', reason: 'keyLimit' }]);
+});
+
 test('when one host of several refuses, only its key rests', async () => {
   let isBusy = true;
   const handler = (_, batch) => isBusy && batch.key === 'busy' && batch.throttle(600, { key: true });

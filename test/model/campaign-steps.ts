@@ -1,5 +1,5 @@
 // The random steps on campaigns, which join those of steps.ts in the seeds that have campaigns.
-import { type Action, add, named, steer } from './campaigns.js';
+import { type Action, add, named, selectedBy, steer } from './campaigns.js';
 import { chance, drawCalls, drawPriority, type Kind, type Scene, type Step, show } from './draw.js';
 import type { Model } from './model.js';
 import type { Subject } from './subject.js';
@@ -37,11 +37,7 @@ export function nextRound(model: Model, subject: Subject): Step | undefined {
   return {
     text: `replay all of ${campaign}`,
     real: () => subject.task.deadLetters.retry({ campaign }, { includeMayHaveRun: true }),
-    model: (model) =>
-      model.replay(
-        model.letters.filter(({ request }) => request.campaign === campaign),
-        true,
-      ),
+    model: (model) => model.replay(model.letters.filter(selectedBy(model, campaign)), true),
   };
 }
 

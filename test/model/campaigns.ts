@@ -1,7 +1,7 @@
 // What the manual says of campaigns: what callers do to one, how it ends, and what it then reports.
 import type { CampaignProgress } from 'sheaf';
 import type { Model } from './model.js';
-import { type Call, type Campaign, type CampaignOptions, RESULT_DAYS, type Request } from './terms.js';
+import { type Call, type Campaign, type CampaignOptions, type Letter, RESULT_DAYS, type Request } from './terms.js';
 
 /** The answer to a call that rejects with a `CampaignError`. */
 export const REFUSED = 'refused';
@@ -26,9 +26,17 @@ export function add(model: Model, name: string, options: CampaignOptions, calls:
   campaign.addedDay = model.today;
   for (const call of calls) {
     if (campaign.endsAs && !model.isTaken(call.id)) return { ...added, isRefused: true };
+    const holder = model.find(call.id);
+    if (holder && model.campaignOf(holder) !== campaign) return { ...added, isRefused: true };
     added[model.send(call, campaign) ? 'duplicates' : 'accepted']++;
   }
   return added;
+}
+
+/** Gives the test of whether a name selects a letter: one of the campaign that has the name now, or else of any that had. */
+export function selectedBy(model: Model, name: string): (letter: Letter) => boolean {
+  const current = named(model, name);
+  return ({ request }) => (current ? request.campaignNumber === current.number : request.campaign === name);
 }
 
 export function steer(model: Model, name: string, options: CampaignOptions, action: Action): 'done' | typeof REFUSED {

@@ -102,6 +102,7 @@ export function optionsSource(random: Random, features: Features): () => Options
 }
 
 export function drawCalls(scene: Scene, count: number, isBulk: boolean): Call[] {
+  if (isBulk && chance(scene.random, 5)) return drawPack(scene);
   const calls = Array.from({ length: count }, (_, index) => drawCall(scene, scene.serial + index));
   // Bulk sends often give every request the same options, which the engine may store as one run.
   const isUniform = isBulk && chance(scene.random, 40);
@@ -110,6 +111,17 @@ export function drawCalls(scene: Scene, count: number, isBulk: boolean): Call[] 
     // With an eta or a collapse key, a relative `expires` is counted on the caller's clock, which the test does not shift.
     return call.etaDay === undefined && collapseKey === undefined ? call : { ...call, expiresAfterDays: undefined };
   });
+}
+
+/** Ten requests that are delayed together, which the engine stores as one. */
+function drawPack({ random, features, serial }: Scene): Call[] {
+  const shared = { countdownDays: random.between(1, 2), priority: drawPriority(random, features, 40) };
+  return Array.from({ length: 10 }, (_, at) => ({
+    ...shared,
+    serial: serial + at,
+    id: `r${serial + at}`,
+    key: random.pick(KEYS),
+  }));
 }
 
 function drawCall({ random, features, model: { today } }: Scene, serial: number): Call {

@@ -1,6 +1,7 @@
 // The random steps. A feature joins the test with an entry in `KINDS` or a field of a call, and its effect in model.ts.
 import type { DeadLetterSelection } from 'sheaf';
 import { CAMPAIGN_KINDS, NAMES, nextRound, steering } from './campaign-steps.js';
+import { selectedBy } from './campaigns.js';
 import { chance, drawCalls, type Kind, OVERTAKEN, type Scene, type Step, show } from './draw.js';
 import { LIMIT_KINDS } from './limit-steps.js';
 import type { Model } from './model.js';
@@ -162,7 +163,7 @@ function drawSelection({ random, features, model, subject }: Scene): {
   if (kind === 'group') return { which: { group: `Error: ${error}` }, select: (letter) => letter.error === error };
   if (kind !== 'ids') {
     const campaign = random.pick([...NAMES, ...model.letters.flatMap(({ request }) => request.campaign ?? [])]);
-    const isIn = (letter: Letter): boolean => letter.request.campaign === campaign;
+    const isIn = selectedBy(model, campaign);
     if (kind === 'campaign') return { which: { campaign }, select: isIn };
     return {
       which: { campaign, group: `Error: ${error}` },

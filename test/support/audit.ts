@@ -6,6 +6,7 @@ import {
   KEY_RECORD,
   KEYS,
   LANE_RECORD,
+  PACK_COUNT,
   SHORT_KEY_RECORD,
   SHORT_LANE_RECORD,
   VERSION,
@@ -61,6 +62,8 @@ const sizeOf = ({ line }) => Buffer.byteLength(line) + 1;
 const stamp = (lane, at, serial) => `${lane}${String(at).padStart(13, '0')}${String(serial).padStart(16, '0')}`;
 const ageOf = (all) => all.reduce((oldest, { age }) => Math.min(oldest, age), NEVER);
 const campaignOf = (tag) => tag.slice(1, -1);
+// The tag of a packed run has its time after it.
+const placeInRun = (tag, serial) => (/\d$/.test(tag) ? MAIN : '') + tag + serial;
 const shortHash = (text) => createHash('sha1').update(text).digest('hex').slice(0, 12);
 
 function groupBy(items, keyOf) {
@@ -70,7 +73,8 @@ function groupBy(items, keyOf) {
 }
 
 function readMark(mark) {
-  const [, buffer, tag, readyAt, serial, age] = /^(.*[!"])(\d+\/)(\d{13})(\d{16})(?:,\d+,(\d+),-?\d+)?$/s.exec(mark);
+  const form = /^(.*[!"])(\d+\/)(\d{13})(\d{16})(?:,\d+,(\d+),-?\d+\*?)?$/s;
+  const [, buffer, tag, readyAt, serial, age] = form.exec(mark);
   const [lane, position] = [buffer + tag, buffer + tag + readyAt + serial];
   return { buffer, tag, lane, position, readyAt: Number(readyAt), serial: Number(serial), age: Number(age ?? readyAt) };
 }
@@ -142,11 +146,21 @@ class Audit {
   }
 
   parked() {
-    return [...this.map(KEYS.parked).keys()].map((member) => {
-      const markEnd = member.indexOf('\n');
+    const packs = [];
+    const requests = [...this.map(KEYS.parked).keys()].flatMap((member) => {
+      const [mark, ...lines] = member.split('\n');
+      const [first, isPack] = [readMark(mark), mark.endsWith('*')];
       this.check(Buffer.byteLength(member) <= this.number('largestParked'), 'a member is above meta.largestParked');
-      return { ...readMark(member.slice(0, markEnd)), line: member.slice(markEnd + 1) };
+      this.check(lines.length === (isPack ? PACK_COUNT : 1), `the member ${mark} has ${lines.length} lines`);
+      if (isPack) packs.push(first.position);
+      return lines.map((line, at) => {
+        const serial = first.serial + at;
+        return { ...first, line, serial, position: stamp(first.lane, first.readyAt, serial) };
+      });
     });
+    this.index(KEYS.packs, [...this.map(KEYS.packs).keys()], packs);
+    this.counter('packs', packs.length);
+    return requests;
   }
 
   /** Checks the lanes and the buffers, and gives all their requests. */
@@ -344,7 +358,8 @@ class Audit {
     const requests = [];
     let mark = {};
     for (const line of (this.keys.get(KEYS.takeText + takeId) ?? []).flatMap((piece) => piece.split('\n'))) {
-      if (line.includes('\t')) requests.push({ ...mark, line, serial: mark.serial++ });
+      const position = mark.position && stamp(mark.lane, mark.readyAt, mark.serial);
+      if (line.includes('\t')) requests.push({ ...mark, line, position, serial: mark.serial++ });
       else if (/^\d/.test(line)) mark = { serial: Number.parseInt(line, 10), tag: line.split(',')[2] ?? PLAIN };
       else if (!line.startsWith('\x1c')) mark = readMark(line);
     }
@@ -376,7 +391,7 @@ class Audit {
     for (let at = 0; this.meta.get('runBlock')?.length > 1 && at < this.number('runCount'); at++) {
       const id = `${this.meta.get('runBlock')}.${(this.number('runSlot') + at).toString(16).padStart(2, '0')}`;
       this.check(!indexed.has(id), `${id} is in both indexes`);
-      indexed.set(id, this.meta.get('runTag') + (this.number('runSerial') + at));
+      indexed.set(id, placeInRun(this.meta.get('runTag'), this.number('runSerial') + at));
     }
     for (const [name, text] of this.map(KEYS.blocks)) {
       const [count, base, log] = text.split(' ');
@@ -385,7 +400,7 @@ class Audit {
         const [slot, length, distance] = parts.map((hex) => Number.parseInt(hex, 16));
         for (let at = 0; at < length; at++) {
           const id = `${name}.${(slot + at).toString(16).padStart(2, '0')}`;
-          if (sign === '+') serials.set(id, parts[3] + (Number(base) + distance + at));
+          if (sign === '+') serials.set(id, placeInRun(parts[3], Number(base) + distance + at));
           else this.check(serials.delete(id), `${id} left its block twice`);
         }
       }
@@ -430,11 +445,12 @@ class Audit {
   letters() {
     const errors = this.map(KEYS.letterErrors);
     const letters = (this.keys.get(KEYS.letters) ?? []).map(([id, fields]) => {
-      const { error, line, origin } = Object.fromEntries(pairs(fields));
+      const { error, line, origin, tag } = Object.fromEntries(pairs(fields));
       const group = errors.get(error)?.split('\n', 1)[0];
       const [requestId, flags] = line.split('\t', 2);
-      const campaign = flags.includes('c') && requestId.split('/', 1)[0];
-      return { serial: Number.parseInt(id, 10), id: requestId, campaign, error, group, lostIn: origin };
+      const name = flags.includes('c') && requestId.split('/', 1)[0];
+      const scopes = [name, campaignOf(tag) && `/${campaignOf(tag)}`].filter(Boolean);
+      return { serial: Number.parseInt(id, 10), id: requestId, scopes, error, group, lostIn: origin };
     });
     const countBy = (keyOf, some = letters) =>
       new Map([...groupBy(some, keyOf)].map(([key, all]) => [key, all.length]));
@@ -447,8 +463,8 @@ class Audit {
       countBy(({ group }) => group),
     );
     const byCampaign = groupBy(
-      letters.filter(({ campaign }) => campaign),
-      ({ campaign }) => KEYS.campaignLetterGroups + shortHash(campaign),
+      letters.flatMap(({ scopes, group }) => scopes.map((scope) => ({ scope, group }))),
+      ({ scope }) => KEYS.campaignLetterGroups + shortHash(scope),
     );
     for (const key of new Set([...byCampaign.keys(), ...this.family(KEYS.campaignLetterGroups)])) {
       this.index(
@@ -470,10 +486,10 @@ class Audit {
       this.check(found.length > 0, `the run ${run} has no letter`);
       return found;
     });
-    const real = letters.flatMap(({ serial, group, campaign, lostIn }) =>
+    const real = letters.flatMap(({ serial, group, scopes, lostIn }) =>
       [
         group,
-        ...(campaign ? [`\t${campaign}\t`, `\t${campaign}\t${group}`] : []),
+        ...scopes.flatMap((scope) => [`\t${scope}\t`, `\t${scope}\t${group}`]),
         ...(lostIn ? [`\n${lostIn}`] : []),
       ].map((name) => `${shortHash(String(name))} ${serial}`),
     );

@@ -23,6 +23,7 @@ local function deliverRun(run, room, args)
     if count == 1 and not isRepeat[1] then finish.refuse(run.lines, run.rejection.error, run.rejection.caller) end
     return count, 0, toCheck
   end
+  run.onRename = revokes.noteCopy
   local isRevoked = revokes.among(run.lines)
   if not (toCheck or next(isRepeat) or next(isRevoked)) then
     local handled, added = admit.run(run, room)
@@ -58,6 +59,8 @@ function M.portion(args)
     count, room = count + handled, room - added
     if handled < run.count then break end
   end
+  -- Twice as many as this call can have added, so that ended copies do not pile up.
+  revokes.sweepCopies(2 * (count - args.from))
   call('SET', mark, count, 'KEEPTTL')
   return { count = count, nowMs = task.now, room = args.maxWaiting and math.max(room, 0), toCheck = toCheck }
 end

@@ -41,16 +41,21 @@ export class LocalCampaigns implements CampaignTransport {
     const campaign = await this.#open(spec);
     const [accepted, duplicates]: [LocalRequest[], number[]] = [[], []];
     campaign.addedAtMs = Date.now();
-    for (const [position, sent] of requests.entries()) {
-      if (this.transport.has(sent.id)) duplicates.push(position);
-      else if (campaign.closesAs) return { handled: position, duplicates, refusal: campaign.closesAs };
+    let refusal: Sent['refusal'];
+    for (const sent of requests) {
+      const holder = this.transport.find(sent.id);
+      const isOutsider = holder !== undefined && holder.campaign !== campaign;
+      const isDuplicate = !isOutsider && this.transport.has(sent.id);
+      if (!isDuplicate) refusal = campaign.closesAs ?? (isOutsider && holder.stage !== 'ended' ? 'idTaken' : undefined);
+      if (refusal) break;
+      if (isDuplicate) duplicates.push(accepted.length + duplicates.length);
       else accepted.push(this.transport.accept(sent, campaign));
     }
     for (const request of accepted) campaign.unended.add(request);
     campaign.total += accepted.length;
     campaign.pending += accepted.length;
     await this.transport.onArrival(accepted);
-    return { handled: requests.length, duplicates };
+    return { handled: accepted.length + duplicates.length, duplicates, refusal };
   }
 
   async steer(action: CampaignAction, spec: CampaignSpec): Promise<void> {

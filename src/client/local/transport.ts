@@ -136,6 +136,11 @@ export abstract class LocalTransport implements Transport {
     return this.#requests.has(id) || this.#forgotten.has(id);
   }
 
+  /** The request that has an id, unless it was forgotten. */
+  find(id: string): LocalRequest | undefined {
+    return this.#requests.get(id);
+  }
+
   /** Stores a request. Its id is taken before its handler starts, since the handler may send that id again. */
   accept(sent: Prepared, campaign: LocalCampaign | undefined): LocalRequest {
     const envelope = new Envelope(sent.line, readySince(Date.now()));

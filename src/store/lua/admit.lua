@@ -1,6 +1,7 @@
 -- The only way in. Callers, schedules, replays and Celery all add requests here, a run at a time. It owns the check of
 -- own ids, collapse keys, `maxWaiting`, the choice of a lane, the first entry of each id in the index, campaigns'
 -- totals and the wake.
+local backlog = require('backlog')
 local campaigns = require('campaigns')
 local claims = require('claims')
 local collapse = require('collapse')
@@ -54,37 +55,45 @@ local function rename(text, id)
   return newId .. '\t' .. format.RENAMED .. text:sub(#id + 2), newId
 end
 
-local function areAllNew(list, areTaken)
-  local isSeen = {}
-  for i, id in ipairs(list) do
-    if areTaken[i] or isSeen[id] then return false end
-    isSeen[id] = true
-  end
-  return true
+-- Whether an id is taken by a request that waits or runs outside a campaign, though it starts with that one's name.
+local function isOutsider(taken, campaign)
+  if type(taken) ~= 'table' then return false end
+  return tags.campaign(taken.tag or parked.parse(taken.position).lane) ~= campaign.number
 end
 
--- Checks a run whose ids Sheaf did not make. Gives the text and the ids that are let in, how many requests it dealt
--- with, and the positions of the duplicates.
-local function screen(run, room, isOwn, campaign)
-  local list, areTaken = line.ids(run.lines), {}
+-- For each id, whether it is taken, also by one that is earlier in the list. Then whether any is.
+local function findRepeats(list, run, isOwn, campaign)
+  local areTaken, isSeen, hasRepeat = {}, {}, false
   if not isOwn then
     areTaken = ids.findAll(list)
   elseif not run.isKnown then
     areTaken = outcomes.markTaken(list, campaign and ids.findAll(list) or claims.areTaken(list), campaign)
   end
-  if #list <= room and areAllNew(list, areTaken) then return run.lines, list, #list end
-
-  local lines, newLines, newIds, duplicates, isSeen = line.split(run.lines), {}, {}, {}, {}
   for i, id in ipairs(list) do
-    local text, isRepeated = lines[i], areTaken[i] or isSeen[id]
-    if isRepeated and isOwn then
+    if isSeen[id] then areTaken[i] = true end
+    isSeen[id], hasRepeat = true, hasRepeat or areTaken[i]
+  end
+  return areTaken, hasRepeat
+end
+
+-- Checks a run whose ids Sheaf did not make. Gives the text and the ids that are let in, how many requests it dealt
+-- with, the positions of the duplicates, and a refusal if that is why it stopped.
+local function screen(run, room, isOwn, campaign)
+  local list = line.ids(run.lines)
+  local areTaken, hasRepeat = findRepeats(list, run, isOwn, campaign)
+  if #list <= room and not hasRepeat then return run.lines, list, #list end
+
+  local lines, newLines, newIds, duplicates = line.split(run.lines), {}, {}, {}
+  for i, id in ipairs(list) do
+    local text, refusal = lines[i], campaign and isOutsider(areTaken[i], campaign) and 'idTaken' or nil
+    if areTaken[i] and isOwn and not refusal then
       duplicates[#duplicates + 1] = i
-    elseif #newIds >= room then
-      return table.concat(newLines, '\n'), newIds, i - 1, duplicates
+    elseif #newIds >= room or refusal then
+      return table.concat(newLines, '\n'), newIds, i - 1, duplicates, refusal
     else
-      isSeen[id] = true
-      if isRepeated then
+      if areTaken[i] then
         text, id = rename(text, id)
+        if run.onRename then run.onRename(id) end
       end
       newLines[#newLines + 1], newIds[#newIds + 1] = text, id
     end
@@ -106,8 +115,7 @@ function M.supersede(collapseKey, id, resultMs)
   local old = latest and latest ~= id and purge.withdraw(latest, ids.find(latest))
   if not old then return nil end
   finish.request(old, finish.superseded(old), meta.resultMs > 0 and meta.resultMs or resultMs)
-  -- A request from a take has its times in its mark.
-  return old.mark and parked.parse(old.mark) or old
+  return old
 end
 
 -- Gives a request the place and the age of the one that it replaces, and gives the name of that one's buffer. It does
@@ -140,8 +148,8 @@ local function replace(run, collapseKey, id, tag, readyAt, wait)
   return old and 0 or 1
 end
 
--- Adds a run of requests, as far as `room` goes. Gives how many it dealt with, how many the backlog gained, and the
--- positions of the duplicates, from 1.
+-- Adds a run of requests, as far as `room` goes. Gives how many it dealt with, how many the backlog gained, the
+-- positions of the duplicates, from 1, and a refusal if that is why it stopped.
 --
 -- A run is `count` `lines` whose ids are of one kind: own, foreign, or consecutive ones that Sheaf made. It is ready
 -- now, after `delayMs`, at `dueAtMs` on Redis's clock, or since `readyAt`. It may have the `rank` of a priority.
@@ -155,14 +163,15 @@ function M.run(run, room, campaign)
   local collapseKey = flags ~= '' and collapse.keyIn(flags)
   if collapseKey and room < 1 and not (campaign and campaign.closesAs) and isReplaceable(collapseKey) then room = 1 end
   local isOwn = flags ~= '' and line.has(flags, format.OWN_ID)
-  local text, count, handled, duplicates, list = run.lines, math.min(run.count, math.max(room, 0)), nil, nil, nil
+  local text, count = run.lines, math.min(run.count, math.max(room, 0))
+  local list, handled, duplicates, refusal
   if isOwn or (flags ~= '' and line.has(flags, format.FOREIGN_ID)) then
-    text, list, handled, duplicates = screen(run, room, isOwn, campaign)
+    text, list, handled, duplicates, refusal = screen(run, room, isOwn, campaign)
     count = #list
   elseif count < run.count then
     text = text:sub(1, line.fit(text, 0, count, format.NEVER) - 1)
   end
-  if count == 0 then return handled or 0, 0, duplicates end
+  if count == 0 then return handled or 0, 0, duplicates, refusal end
 
   local rank = run.rank or campaign and campaign.rank or task.defaultRank()
   local tag = (campaign or rank ~= format.NORMAL) and tags.of(rank, campaign) or format.PLAIN_TAG
@@ -170,7 +179,7 @@ function M.run(run, room, campaign)
   if collapseKey then
     added = replace(run, collapseKey, id, tag, readyAt, wait)
   elseif readyAt > task.now then
-    lanes.delay(tag, line.split(text), readyAt, wait)
+    lanes.delay(tag, count, text, list, readyAt, wait)
   else
     append(tag, count, text, readyAt, id, list)
   end
@@ -178,12 +187,12 @@ function M.run(run, room, campaign)
   if list then letters.supersede(list) end
   firstReadyAt, topRank = math.min(firstReadyAt, readyAt), math.min(topRank, rank)
   if not wake.isPending() then task.onExit(announce) end
-  return handled or count, added, duplicates
+  return handled or count, added, duplicates, refusal
 end
 
 -- How many more requests a limit on the backlog allows.
 function M.room(maxWaiting)
-  return maxWaiting and maxWaiting - lanes.backlog() or format.NEVER
+  return maxWaiting and maxWaiting - backlog.size() or format.NEVER
 end
 
 -- For a run that is sent again to a Redis which may have lost its first copy. A worker that was running that copy may
@@ -214,17 +223,18 @@ local function admitCall(args, isFirstCall, campaign)
   local admitRun = sentAt and meta.eraAt >= sentAt and runAfterRollback or M.run
   for _, run in ipairs(args.runs) do
     if args.resultMs then run.resultMs = args.resultMs end
-    local handled, added, duplicates = admitRun(run, room, campaign)
+    local handled, added, duplicates, refusal = admitRun(run, room, campaign)
     for i = 1, duplicates and #duplicates or 0 do
       reply.duplicates = reply.duplicates or {}
       reply.duplicates[#reply.duplicates + 1] = total + duplicates[i] - 1
     end
     total, room, isWhole = total + handled, room - added, handled == run.count
-    if not isWhole then break end
+    if not isWhole then
+      reply.refusal = isClosed or refusal
+      break
+    end
   end
-  if not isWhole then
-    reply.handled, reply.refusal = total, #args.runs > 0 and isClosed or nil
-  end
+  if not isWhole then reply.handled = total end
   if isFirstCall then reply.isFirstCall = true end
   if sentAt then rollback.noteResend(firstSerial, sentAt) end
   return reply

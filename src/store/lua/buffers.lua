@@ -3,6 +3,7 @@
 --
 -- A batch is filled from the highest priority first. Lanes of one priority take turns: the first fills the batch as far
 -- as it can, and goes to the back.
+local backlog = require('backlog')
 local format = require('format')
 local keyed = require('keyed')
 local lanes = require('lanes')
@@ -68,7 +69,7 @@ end
 
 -- When the oldest request of any buffer became ready, or will.
 function M.oldestAnywhere()
-  local delayed = lanes.nextDelayed(0)
+  local delayed = backlog.nextDelayed(0)
   local oldest = math.min(M.oldest()[format.LOW], delayed and delayed.readyAt or format.NEVER, meta.lanesDueAt)
   return math.min(oldest, keyed.oldestAge(), turns.oldestAside())
 end
@@ -124,15 +125,19 @@ function M.close(reading)
   return reading.oldest
 end
 
+-- The lane that has all of a buffer's ready requests, if one has.
+function M.onlyLane(buffer)
+  if buffer.others == 0 then return buffer end
+  turns.save()
+  local lane = turns.first(nameOf(buffer))
+  return lane and lane.streamed + lane.due == M.size(buffer) and lane
+end
+
 -- Adds one batch from the buffer of a key to a take's text, and gives its count and size.
 function M.readKey(buffer, out, mostCount, mostBytes)
   local count, bytes = M.size(buffer)
-  if count <= mostCount and bytes <= mostBytes and meta.retried == 0 then
-    if buffer.others == 0 then return lanes.takeAll(buffer, out) end
-    turns.save()
-    local lane = turns.first(buffer.name)
-    if lane and lane.due == count then return lanes.takeAll(lane, out) end
-  end
+  local lane = count <= mostCount and bytes <= mostBytes and meta.retried == 0 and M.onlyLane(buffer)
+  if lane then return lanes.takeAll(lane, out) end
   local reading = M.open(buffer, nil, mostCount)
   count, bytes = M.read(reading, out, mostCount, mostBytes)
   M.close(reading)

@@ -61,26 +61,27 @@ end
 
 -- Ends requests that succeeded, in bulk. store/bulk-outcomes.ts says what `run` has.
 function M.successes(run, resultMs)
-  ids.dropAll(run.placed, run.blocks)
-  for _, header in ipairs(run.collapsed) do
+  if run.placed then ids.dropPlaced(run.placed) end
+  if run.blocks then ids.dropFromBlocks(run.blocks) end
+  for _, header in ipairs(run.collapsed or {}) do
     local id, flags = line.header(header)
     collapse.release(collapse.keyIn(flags), id)
   end
-  if #run.ownIds > 0 then
-    ids.dropAll(run.ownIds, {})
+  if run.ownIds then
+    ids.dropPlaced(run.ownIds)
     claims.addAll(run.ownIds, run.ownValues, resultMs)
     if run.hasOwnValues then results.announce(table.concat(run.ownIds, '\n')) end
   end
   local head = results.head('S', resultMs)
-  for _, group in ipairs(run.results) do
+  for _, group in ipairs(run.results or {}) do
     local values = group[2]
     for i = 2, #values, 2 do
       values[i] = head .. values[i]
     end
     results.writeGroup(group[1], values, resultMs)
   end
-  if #run.relayed > 0 then outbox.addAll(run.relayed, head) end
-  for _, part in ipairs(run.campaigns) do
+  if run.relayed then outbox.addAll(run.relayed, head) end
+  for _, part in ipairs(run.campaigns or {}) do
     local campaign = campaigns.get(part.number)
     outcomes.addAll(campaign, part)
     if part.groups ~= '' then results.announce(part.groups) end
@@ -114,6 +115,16 @@ end
 local function dropped(request, error, ignoreResult)
   local _, flags = line.header(request.line)
   return { code = 'X', error = error, keepsResult = M.keepsResult(flags, ignoreResult) }
+end
+
+-- Gives a function that gives the ending of a request which is found to have run before Redis went back in time.
+function M.ranBefore(ignoreResult)
+  local why = 'this request was taken to run, and then Redis lost the record of that.'
+  local error = { json = '{"name":"WorkerLostError","message":"' .. why .. '"}', group = 'WorkerLostError: ' .. why }
+  return function(request)
+    local _, flags = line.header(request.line)
+    return { code = 'F', error = error, mayHaveRun = true, keepsResult = M.keepsResult(flags, ignoreResult) }
+  end
 end
 
 -- Gives a function that gives the ending of each request of a purge.

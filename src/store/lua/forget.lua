@@ -1,7 +1,7 @@
 -- Removes a task that holds nothing and that no worker serves. Its results and its history are left to expire.
+local backlog = require('backlog')
 local campaigns = require('campaigns')
 local keys = require('keys')
-local lanes = require('lanes')
 local letters = require('letters')
 local task = require('task')
 
@@ -12,7 +12,7 @@ local STEP_COUNT = 500
 
 local function obstacle()
   if call('ZCOUNT', keys.leases, task.now, '+inf') > 0 then return 'workers' end
-  if lanes.backlog() + call('HLEN', keys.takes) + meta.migration > 0 then return 'requests' end
+  if backlog.size() + call('HLEN', keys.takes) + meta.migration > 0 then return 'requests' end
   if letters.count() > 0 then return 'letters' end
   if call('ZCARD', keys.activeCampaigns) > 0 then return 'campaigns' end
   if call('HLEN', keys.savedSchedules) > 0 then return 'schedules' end

@@ -1,8 +1,8 @@
 -- Counts for charts: a hash for each minute on Redis's clock, with a field for each point and name.
+local backlog = require('backlog')
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
-local lanes = require('lanes')
 local task = require('task')
 
 local M = {}
@@ -31,7 +31,7 @@ local function raisePeak(waiting)
 end
 
 local function save()
-  raisePeak(lanes.waiting())
+  raisePeak(backlog.waiting())
   local key, point = place()
   for name, count in pairs(counts) do
     if call('HINCRBY', key, point .. name, bulk.digits(count)) == count then call('EXPIRE', key, KEPT_SECONDS) end
@@ -40,7 +40,7 @@ end
 
 -- A backlog is at its peak just before it falls. So call this before requests leave it in bulk.
 function M.noteBacklog()
-  local waiting = lanes.waiting()
+  local waiting = backlog.waiting()
   if waiting > 0 then raisePeak(waiting) end
 end
 

@@ -1,16 +1,16 @@
 -- Which ids Sheaf holds, and where each request is. An id is here from `admit` until `finish`, and at no other time.
 --
--- `places` has a field for each parked request, with its position, and for each request in a stream whose id Sheaf did
--- not make, with the tag of its lane, unless that is plain, and its serial. Taking a request changes nothing here: one
--- that has left its place is in a take.
+-- A field of `places` is an id. Its value is the position of a parked request; or for one in a stream, the tag of its
+-- lane, unless that is plain, and its serial. Taking a request changes nothing here: one that has left its place is in
+-- a take.
 --
 -- That would cost the common request too much, so the ids that Sheaf makes come in blocks of 100, and `blocks` has one
--- field for all of a block's requests that are in a stream or were taken from one:
+-- field for all of a block's requests that are in a stream or a pack, or were taken from one:
 --
 --     <how many> <a serial> then any number of  +<slot><count><serial, less that one>  and  -<slot><count>, in hex
 --
--- A run that is not in the main lane ends in a colon and the tag of its lane. The newest run stays in `meta` for as
--- long as it grows, so a caller that sends one request at a time pays only for a count.
+-- A run that is not in the main stream ends in a colon, the tag of its lane and, if it is packed, its time. The newest
+-- run stays in `meta` for as long as it grows, so a caller that sends one request at a time pays only for a count.
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
@@ -86,7 +86,7 @@ local function serialInBlock(id)
   return block.serials[slot], block, slot
 end
 
--- Notes a run of consecutive ids that Sheaf made, by its first id and serial. `tag` is empty in the main lane.
+-- Notes a run of consecutive ids that Sheaf made, by its first id and serial. `tag` is what follows the colon.
 function M.addRun(id, count, serial, tag)
   local name, slot, grown = id:sub(1, -4), tonumber(id:sub(-2), 16), meta.runCount
   -- What this script has read of the block is about to be out of date.
@@ -116,7 +116,10 @@ end
 local function toPlace(id, text)
   if not text then
     local serial, block, slot = serialInBlock(id)
-    return serial and inStream(serial, block.tags[slot]) or false
+    if not serial then return false end
+    local tag = block.tags[slot]
+    if not tag:find('%d$') then return inStream(serial, tag) end
+    return { serial = serial, position = format.MAIN_BUFFER .. tag .. string.format('%016d', serial) }
   end
   local serial = tonumber(text:sub(-format.SERIAL_DIGITS))
   if text:find('^%d') then return inStream(serial, text:sub(1, -format.SERIAL_DIGITS - 1)) end
@@ -147,9 +150,13 @@ function M.drop(id)
   task.onExit(saveBlocks)
 end
 
--- Drops ids in bulk: a list of those in `places`, and for each block its name, a count and the log of their slots.
-function M.dropAll(placed, inBlocks)
-  bulk.write('HDEL', keys.places, placed)
+-- Drops ids that are known to be in `places`.
+function M.dropPlaced(list)
+  bulk.write('HDEL', keys.places, list)
+end
+
+-- Takes, for each of some blocks, its name, how many ids leave it, and the log of their slots.
+function M.dropFromBlocks(inBlocks)
   for _, dropped in ipairs(inBlocks) do
     local name = dropped[1]
     if blocks[name] then saveBlock(name) end

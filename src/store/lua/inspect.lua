@@ -1,4 +1,5 @@
 -- The scripts that only read. None costs more with a larger backlog.
+local backlog = require('backlog')
 local buffers = require('buffers')
 local bulk = require('bulk')
 local format = require('format')
@@ -55,15 +56,17 @@ local function firstRestingKeys()
   local found = {}
   local rests = call('ZRANGE', keys.bufferRests, task.now + 1, '+inf', 'BYSCORE', 'LIMIT', '0', '10', 'WITHSCORES')
   for i = 1, #rests, 2 do
-    found[#found + 1] = { rests[i], tonumber(rests[i + 1]), limit.isThrottled(rests[i]) and 'throttle' or 'keyLimit' }
+    local name, untilMs = rests[i], tonumber(rests[i + 1])
+    found[#found + 1] = { name, untilMs, limit.throttledUntil(name) >= untilMs and 'throttle' or 'keyLimit' }
   end
   return found
 end
 
 function M.counts()
   -- After Redis's clock has stepped back, a delayed request may look due and not be.
-  if meta.clockOffset > 0 then lanes.catchUp() end
-  local waiting, running, partitioning = lanes.allWaiting(), 0, 0
+  if meta.clockOffset > 0 then backlog.catchUp() end
+  local waiting, _, isBehind = backlog.allWaiting()
+  local running, partitioning = 0, 0
   local oldest = waiting > 0 and buffers.oldestAnywhere() or format.NEVER
   for id, take in pairs(takes.all()) do
     if id == meta.partition then
@@ -77,7 +80,7 @@ function M.counts()
     nowMs = task.now,
     clockOffsetMs = meta.clockOffset,
     waiting = waiting + partitioning,
-    delayed = lanes.backlog() - waiting,
+    delayed = backlog.size() - waiting,
     running = running + meta.oldRunning,
     dead = letters.count(),
     keys = call('ZCARD', keys.bufferAges),
@@ -94,6 +97,7 @@ function M.counts()
     campaignCount = meta.campaignCount,
     activeCampaigns = meta.campaignCount > 0 and call('ZCARD', keys.activeCampaigns) or 0,
     skippedTicks = meta.skippedTicks,
+    isBehind = isBehind,
   }
 end
 
@@ -131,10 +135,11 @@ local function addPartitioned(byRank)
 end
 
 -- What is waiting, by priority and by key.
-function M.backlog(args)
-  local _, byRank = lanes.allWaiting()
+function M.waiting(args)
+  local _, byRank, isBehind = backlog.allWaiting()
   if meta.partition ~= '' then addPartitioned(byRank) end
-  return { nowMs = task.now, clockOffsetMs = meta.clockOffset, byRank = byRank, keys = leadingKeys(args.keyCount) }
+  local leading = leadingKeys(args.keyCount)
+  return { nowMs = task.now, clockOffsetMs = meta.clockOffset, byRank = byRank, keys = leading, isBehind = isBehind }
 end
 
 -- Gives whether a take's text has a request, and how many bytes it read to find out.

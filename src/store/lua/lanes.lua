@@ -1,7 +1,7 @@
 -- Lanes are where requests wait, each in order of readiness: by the time that they became ready, then by serial.
 --
 -- A lane of the task's own buffer is a stream, merged with its parked requests. The delayed ones among those are simply
--- its future: they never move, and are counted as ready once they are due. The lane of a key has only parked requests.
+-- its future: they never move, and `backlog` counts them as ready once they are due. A key's lane has no stream.
 --
 -- A buffer's record is also its plain lane: `meta` for the task's own buffer, and one from `keyed` for a key. Any other
 -- lane has a `tag` and a record from `turns`, and counts in the `others` of its buffer unless it is set aside.
@@ -10,7 +10,6 @@ local campaigns = require('campaigns')
 local format = require('format')
 local ids = require('ids')
 local keyed = require('keyed')
-local keys = require('keys')
 local line = require('line')
 local marks = require('marks')
 local parked = require('parked')
@@ -20,10 +19,7 @@ local task = require('task')
 local turns = require('turns')
 
 local M = {}
-local call, meta = redis.call, task.meta
-
--- The most delayed requests that one script counts as ready, and the most lanes that share that number.
-local CATCH_UP_COUNT, CATCH_UP_LANES = 5000, 200
+local meta = task.meta
 
 local function bufferNamed(name)
   return name == format.MAIN_BUFFER and meta or keyed.get(name)
@@ -33,7 +29,7 @@ function M.get(bufferName, tag)
   return tag == format.PLAIN_TAG and bufferNamed(bufferName) or turns.get(bufferName .. tag)
 end
 
-local function nameOf(lane)
+function M.nameOf(lane)
   if lane == meta then return format.MAIN_LANE end
   return lane.tag and lane.name or lane.name .. format.PLAIN_TAG
 end
@@ -59,7 +55,7 @@ local function tally(lane, count, bytes, age)
 end
 
 -- Call it after any change to a lane. If requests have only joined it, `age` is that of the oldest of them.
-local function noteChange(lane, age)
+function M.noteChange(lane, age)
   if lane == meta then return end
   if not lane.tag then return keyed.change(lane, age, format.NORMAL) end
   turns.change(lane, age)
@@ -75,7 +71,7 @@ function M.align(lane, campaign)
   if wasAside and isAside then return false end
   if isAside or wasAside then tally(lane, 0, 0) end
   lane.isAside = isAside
-  noteChange(lane, turns.age(lane))
+  M.noteChange(lane, turns.age(lane))
   return isAside
 end
 
@@ -83,7 +79,7 @@ end
 function M.append(lane, count, lines, readyAt)
   local serial = stream.append(lane, count, lines, readyAt)
   meta.arrivedAt = readyAt
-  if lane ~= meta then noteChange(lane, readyAt) end
+  if lane ~= meta then M.noteChange(lane, readyAt) end
   return serial
 end
 
@@ -91,12 +87,9 @@ local function isCounted(lane, request)
   return request.readyAt < lane.nextDueAt or (request.readyAt == lane.nextDueAt and request.serial < lane.nextDueSerial)
 end
 
-local function firstUncounted(lane)
-  return parked.position(nameOf(lane), lane.nextDueAt, lane.nextDueSerial)
-end
-
-local function countAsReady(lane, request)
-  lane.due, lane.dueBytes = lane.due + 1, lane.dueBytes + request.size
+-- Gives the request's age.
+function M.countAsReady(lane, request)
+  lane.due, lane.dueBytes = lane.due + request.count, lane.dueBytes + request.size
   meta.arrivedAt = math.max(meta.arrivedAt, request.readyAt)
   parked.noteAge(request)
   return request.age
@@ -106,7 +99,7 @@ end
 local function countIn(lane, request)
   meta.latestDueAt = math.max(meta.latestDueAt, request.readyAt)
   if not isCounted(lane, request) then return format.NEVER end
-  if request.readyAt <= task.now then return countAsReady(lane, request) end
+  if request.readyAt <= task.now then return M.countAsReady(lane, request) end
   lane.nextDueAt, lane.nextDueSerial = request.readyAt, request.serial
   return format.NEVER
 end
@@ -160,7 +153,7 @@ function M.push(runs, members)
     if isKeyed then
       lane.due, lane.dueBytes, readyAge = lane.due + count, lane.dueBytes + bytes, age
     end
-    noteChange(lane, readyAge)
+    M.noteChange(lane, readyAge)
     if isKeyed and meta.hasMarks + meta.quietMs > 0 then welcome(bufferName, members[at + count]) end
     at = at + count
   end
@@ -180,29 +173,33 @@ function M.park(name, requests)
   M.push({ { bufferName, tag, #members, age } }, members)
 end
 
--- Parks new requests that become ready together, after now, in a lane of the task's own buffer.
-function M.delay(tag, lines, readyAt, wait)
-  local lane, serial, places, members = M.get(format.MAIN_BUFFER, tag), task.serials(#lines), {}, {}
-  local first = { readyAt = readyAt, serial = serial, offset = meta.clockOffset, wait = wait }
-  local name, markEnd, find, sub = nameOf(lane), parked.markEnd(first), string.find, string.sub
-  for i = 1, #lines do
-    local text, position = lines[i], parked.position(name, readyAt, serial + i - 1)
-    places[2 * i - 1], places[2 * i] = sub(text, 1, find(text, '\t', 1, true) - 1), position
-    members[i] = position .. markEnd .. text
+-- Parks a run of new requests that become ready together, after now, in a lane of the task's own buffer. `list` has
+-- their ids, unless Sheaf made them.
+function M.delay(tag, count, text, list, readyAt, wait)
+  local lane, serial, members, places = M.get(format.MAIN_BUFFER, tag), task.serials(count), {}, {}
+  local first = { lane = M.nameOf(lane), readyAt = readyAt, serial = serial, offset = meta.clockOffset, wait = wait }
+  local packed, offset = parked.addPacks(first, text, count)
+  if packed > 0 and not list then ids.addRun((line.header(text)), packed, serial, tag .. bulk.digits(readyAt)) end
+  local rest, markEnd = packed < count and line.split(text:sub(offset + 1)), parked.markEnd(first)
+  for i = list and 1 or packed + 1, count do
+    local position = parked.position(first.lane, readyAt, serial + i - 1)
+    bulk.addPair(places, list and list[i] or line.header(rest[i - packed]), position)
+    if i > packed then members[i - packed] = position .. markEnd .. rest[i - packed] end
   end
-  noteChange(lane, countIn(lane, first))
+  M.noteChange(lane, countIn(lane, first))
   parked.add(members)
   ids.place(places)
 end
 
+-- Removes a member that `parked.parse` has read.
 function M.removeParked(request)
   local lane = M.get(tags.split(request.lane))
   parked.remove(request)
   if isCounted(lane, request) then
     parked.forgetAge(request)
-    lane.due, lane.dueBytes = lane.due - 1, lane.dueBytes - request.size
+    lane.due, lane.dueBytes = lane.due - request.count, lane.dueBytes - request.size
   end
-  noteChange(lane)
+  M.noteChange(lane)
   task.onExit(parked.resetIfEmpty)
 end
 
@@ -222,21 +219,21 @@ end
 -- where their times and serials keep them in order.
 function M.remove(place)
   if place.position then
-    local request = parked.parseWhole(parked.at(place.position))
+    local request = parked.single(place.position, place.serial)
     M.removeParked(request)
     return request
   end
   local lane, removed, others = M.get(format.MAIN_BUFFER, place.tag), nil, {}
   for _, request in ipairs(stream.removeEntry(lane, place.serial)) do
     if request.serial == place.serial then
-      removed, request.lane = request, nameOf(lane)
+      removed, request.lane = request, M.nameOf(lane)
     else
       others[#others + 1] = request
       ids.drop((line.header(request.line)))
     end
   end
-  noteChange(lane)
-  M.park(nameOf(lane), others)
+  M.noteChange(lane)
+  M.park(M.nameOf(lane), others)
   return removed
 end
 
@@ -245,97 +242,7 @@ function M.drainStream(lane, out, count, beforeAt, beforeSerial)
   local cursor = stream.open(lane, nil, count)
   stream.take(cursor, out, count, bulk.MOST_BYTES, true, beforeAt, beforeSerial)
   stream.close(cursor)
-  noteChange(lane)
-end
-
-local function catchUpLane(lane, count, room)
-  local name, age = nameOf(lane), format.NEVER
-  local future = parked.position(name, task.now + 1, 0)
-  while lane.nextDueAt <= task.now and count > 0 and room > 0 do
-    local page, early, at = parked.page(firstUncounted(lane), future, count, room), {}, 1
-    while page[at] do
-      local request = parked.parse(page[at])
-      local dueAt, alike, bytes = parked.dueAt(request), 0, 0
-      if dueAt <= task.now then
-        age, alike, bytes = math.min(age, countAsReady(lane, request)), parked.countAlike(request, page, at + 1)
-        lane.due, lane.dueBytes = lane.due + alike, lane.dueBytes + bytes
-      else
-        parked.remove(request)
-        request.age = request.age < request.readyAt and request.age or nil
-        request.line, request.offset = page[at]:sub(request.markLength + 1), meta.clockOffset
-        early[#early + 1] = request
-      end
-      local last = alike > 0 and parked.parse(page[at + alike]) or request
-      lane.nextDueAt, lane.nextDueSerial = last.readyAt, last.serial + 1
-      request.readyAt = dueAt
-      at, count, room =
-        at + 1 + alike, count - 1 - alike, room - (1 + alike) * request.markLength - request.size - bytes
-    end
-    M.park(name, early)
-    if #page == 0 then
-      local member = parked.first(name, future)
-      lane.nextDueAt, lane.nextDueSerial = member and parked.parse(member).readyAt or format.NEVER, 0
-    end
-  end
-  noteChange(lane, age)
-  return room
-end
-
-local function catchUpOthers(isAside)
-  local behind, room = turns.behind(isAside, CATCH_UP_LANES), bulk.MOST_BYTES
-  for _, lane in ipairs(behind) do
-    room = catchUpLane(lane, math.floor(CATCH_UP_COUNT / #behind), room)
-  end
-  turns.save()
-end
-
--- Counts the delayed requests that have fallen due, as far as one script may.
-function M.catchUp()
-  if meta.nextDueAt <= task.now then catchUpLane(meta, CATCH_UP_COUNT, bulk.MOST_BYTES) end
-  if meta.lanesDueAt <= task.now then catchUpOthers(false) end
-end
-
--- When the first delayed request that is not counted falls due, in any lane that is not set aside.
-function M.nextDueAt()
-  return math.min(meta.nextDueAt, meta.lanesDueAt)
-end
-
-local function uncounted(lane)
-  if lane.nextDueAt > task.now then return 0 end
-  return parked.count(nameOf(lane), firstUncounted(lane), parked.position(nameOf(lane), task.now + 1, 0))
-end
-
--- All ready requests, in every lane. It leaves out those of lanes with a tag that fell due since a worker last looked.
-function M.waiting()
-  return meta.streamed + meta.due + meta.others + meta.keyed + meta.aside + uncounted(meta)
-end
-
--- The same with those too, for as many lanes as one script may look at. It also gives their count at each rank.
-function M.allWaiting()
-  local late = { 0, 0, 0 }
-  for _, isAside in ipairs(meta.laneCount > 0 and { false, true } or {}) do
-    catchUpOthers(isAside)
-    for _, lane in ipairs(turns.behind(isAside, CATCH_UP_LANES)) do
-      late[lane.rank] = late[lane.rank] + uncounted(lane)
-    end
-  end
-  local high, low = meta.high + late[format.HIGH], meta.low + late[format.LOW]
-  local count = M.waiting() + late[format.HIGH] + late[format.NORMAL] + late[format.LOW]
-  return count, { high, count - high - low, low }
-end
-
--- Every request that is yet to run, ready or not.
-function M.backlog()
-  return meta.streamed + meta.othersStreamed + call('ZCARD', keys.parked)
-end
-
--- The first request of the main lane that is not counted as ready, or the one that is `later` places after it.
-function M.nextDelayed(later)
-  if meta.nextDueAt == format.NEVER then return nil end
-  local rank = bulk.digits(call('ZLEXCOUNT', keys.parked, '-', '(' .. format.MAIN_LANE) + meta.due + later)
-  local member = call('ZRANGE', keys.parked, rank, rank)[1]
-  local request = member and parked.parse(member)
-  return request and request.lane == format.MAIN_LANE and request or nil
+  M.noteChange(lane)
 end
 
 -- When the main lane's first counted request became ready; and the same, with retries at the age that they keep.
@@ -350,7 +257,7 @@ function M.open(lane, consumer, expected)
   return {
     lane = lane,
     stream = (lane == meta or lane.streamed > 0) and stream.open(lane, consumer, expected),
-    parked = lane.due > 0 and parked.open(nameOf(lane), lane.due, lane.dueBytes, expected),
+    parked = lane.due > 0 and parked.open(M.nameOf(lane), lane.due, lane.dueBytes, expected),
   }
 end
 
@@ -388,7 +295,7 @@ function M.read(cursor, out, mostCount, mostBytes, isFirst)
   if cursor.parked then
     lane.due, lane.dueBytes = cursor.parked.left, cursor.parked.bytes
   end
-  noteChange(lane)
+  M.noteChange(lane)
   return count, bytes
 end
 
@@ -396,25 +303,15 @@ function M.close(cursor)
   if cursor.stream then stream.close(cursor.stream) end
   if cursor.parked then parked.close(cursor.parked) end
   if cursor.parked and cursor.lane.due == 0 then parked.resetIfEmpty() end
-  noteChange(cursor.lane)
+  M.noteChange(cursor.lane)
 end
 
 -- Moves a whole lane of a key to a take's text, and gives its count and size. That needs no measuring.
 function M.takeAll(lane, out)
-  local count, bytes = parked.takeAll(nameOf(lane), out), lane.dueBytes
+  local count, bytes = parked.takeAll(M.nameOf(lane), out), lane.dueBytes
   lane.due, lane.dueBytes = 0, 0
-  noteChange(lane)
+  M.noteChange(lane)
   return count, bytes
-end
-
--- Makes the counts of the plain lanes agree with the keys again, after a restart of Redis. See `stream.recount`.
-function M.recount()
-  stream.recount(meta)
-  local counted = parked.count(format.MAIN_LANE, nil, meta.nextDueAt < format.NEVER and firstUncounted(meta) or nil)
-  if counted ~= meta.due then
-    meta.due, meta.dueBytes, meta.nextDueAt, meta.nextDueSerial = 0, 0, 0, 0
-  end
-  if meta.laneCount == 0 then meta.keyed = call('ZCARD', keys.parked) - parked.count(format.MAIN_LANE) end
 end
 
 return M

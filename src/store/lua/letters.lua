@@ -6,6 +6,7 @@
 -- consecutive serials that are its letters: `<hash of the name><first><last>`. A selection is a group, a campaign, or
 -- one group within a campaign.
 local bulk = require('bulk')
+local campaigns = require('campaigns')
 local collapse = require('collapse')
 local format = require('format')
 local keys = require('keys')
@@ -67,24 +68,39 @@ local function lossName(takeId)
   return '\n' .. takeId
 end
 
+-- A campaign's letters are listed twice: under its number, and under its name for when it has expired. So a name
+-- selects only the letters of the campaign that has it now, if one has.
+local function scopeOf(name)
+  local campaign = name and campaigns.named(name)
+  return campaign and '/' .. campaign.number or name
+end
+
+local function selectionIn(scope, group)
+  return scope and '\t' .. scope .. '\t' .. (group or '') or group
+end
+
+local function groupsIn(scope)
+  return scope and keys.campaignLetterGroups .. hashOf(scope) or keys.letterGroups
+end
+
 -- The name of a selection. With neither part, there is none.
-function M.selection(group, campaign)
-  return campaign and '\t' .. campaign .. '\t' .. (group or '') or group
+function M.selection(group, campaignName)
+  return selectionIn(scopeOf(campaignName), group)
 end
 
 -- The sorted set that counts letters by group, among all or in one campaign.
-function M.groupsKey(campaign)
-  return campaign and keys.campaignLetterGroups .. hashOf(campaign) or keys.letterGroups
+function M.groupsKey(campaignName)
+  return groupsIn(scopeOf(campaignName))
 end
 
 -- The selections that a request's letter is in, and the sets that count it.
-local function indexesOf(text, group)
-  local campaign = line.campaign(text)
-  if not campaign then return { group }, { keys.letterGroups } end
-  return { group, M.selection(nil, campaign), M.selection(group, campaign) }, {
-    keys.letterGroups,
-    M.groupsKey(campaign),
-  }
+local function indexesOf(text, tag, group)
+  local selections, groupKeys, number = { group }, { keys.letterGroups }, tags.campaign(tag)
+  for _, scope in ipairs({ line.campaign(text), number and '/' .. number }) do
+    bulk.addPair(selections, selectionIn(scope), selectionIn(scope, group))
+    groupKeys[#groupKeys + 1] = groupsIn(scope)
+  end
+  return selections, groupKeys
 end
 
 -- Gives the `group` and the `json` of an error.
@@ -112,7 +128,7 @@ function M.add(request, failure)
   call('XADD', keys.letters, bulk.digits(serial), 'error', error.hash, 'failedAt', failedAt, 'readyAt', readyAt,
     'mayHaveRun', failure.mayHaveRun and '1' or '0', 'origin', origin, 'line', request.line, 'tag', tag)
   call('HSET', keys.letterIds, (line.header(request.line)), bulk.digits(serial))
-  local selections, groupKeys = indexesOf(request.line, error.group)
+  local selections, groupKeys = indexesOf(request.line, tag, error.group)
   for _, key in ipairs(groupKeys) do
     call('ZINCRBY', key, '1', error.group)
   end
@@ -191,7 +207,7 @@ function M.remove(letter)
     call('HDEL', keys.letterErrorUses, letter.errorHash)
     call('HDEL', keys.letterErrors, letter.errorHash)
   end
-  local selections, groupKeys = indexesOf(letter.line, group)
+  local selections, groupKeys = indexesOf(letter.line, letter.tag, group)
   for _, selection in ipairs(selections) do
     dropRunIfEmpty(selection, letter.serial)
   end

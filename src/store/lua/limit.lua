@@ -60,8 +60,8 @@ function M.describe(rule)
   return rule and rule.rates and windows.describe(meterOf(), rule.rates) or {}
 end
 
-function M.isThrottled(name)
-  return (meterOf(name).restUntil or 0) > task.now
+function M.throttledUntil(name)
+  return meterOf(name).restUntil or 0
 end
 
 -- The checks on a batch: that of the task, and that of its key, where they have rates.
@@ -90,6 +90,11 @@ local function refund(checks, startAt, spent, kept)
   end
 end
 
+local function reconsider(name)
+  if name then keyed.rest(keyed.get(name), 0) end
+  wake.unblock(true)
+end
+
 -- Counts one more call of a handler, or one that starts too long after its take, which it then `replaces`. If the call
 -- does not fit yet, it gives the wait instead.
 function M.pace(args)
@@ -97,6 +102,7 @@ function M.pace(args)
   local checks = checksOf(rule, args.buffer)
   if args.replacesAtMs then refund(checks, args.replacesAtMs, args.count, 0) end
   local startAt = windows.startsAt(checks, args.count, 1)
+  if args.replacesAtMs and startAt > task.now then reconsider(args.buffer) end
   if startAt == format.NEVER then return {} end
   if startAt <= task.now then
     M.spend(rule, args.buffer, args.count)
@@ -111,11 +117,6 @@ function M.pace(args)
     end
   end
   return { waitMs = startAt - task.now }
-end
-
-local function reconsider(name)
-  if name then keyed.rest(keyed.get(name), 0) end
-  wake.unblock(true)
 end
 
 -- Gives back what a take spent on requests that did not run.
@@ -139,11 +140,17 @@ function M.throttle(args)
   keyed.restUnder(buffer, math.max(buffer.restsUntil, restUntil), task.rule() or {})
 end
 
+-- For when a shared limit that refused the task may have room sooner than it said.
+function M.forgetRefusal()
+  meta.sharedUntil, meta.sharedChangedAt = 0, task.now
+end
+
 -- Ends the rest of the task, or of one key. Gives the names of the limits that the task shares.
 function M.endThrottle(args)
   if not args.buffer then
-    meta.restUntil, meta.sharedUntil, meta.sharedChangedAt = 0, 0, task.now
-  elseif M.isThrottled(args.buffer) then
+    meta.restUntil = 0
+    M.forgetRefusal()
+  elseif M.throttledUntil(args.buffer) > task.now then
     meterOf(args.buffer).restUntil = nil
     save(args.buffer)
   end

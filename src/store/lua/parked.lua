@@ -1,13 +1,19 @@
 -- Parked requests are those that wait outside a stream: delayed, retried, handed back, or in the buffer of a key.
 -- One sorted set holds them all, in the order of their text:
 --
---     <lane><ready at><serial>[,<offset>,<age>,<wait>] <newline> <the request's line>
+--     <lane><ready at><serial>[,<offset>,<age>,<wait>[<PACK_MARK>]] <newline> <the request's line>
 --
 -- The first three parts are the request's position. The others are left out where they add nothing. `age` is when a
 -- retry first became ready. `wait` is a countdown in milliseconds, or -1 for an eta. store/take.ts reads this too.
+--
+-- A pack is a member with the lines of `PACK_COUNT` requests that were delayed together. Their serials follow its own,
+-- so no other request sorts among them. It is unpacked when only some of them leave. `packs` has the position of each
+-- pack, and since all have one size, two counts of members give a count of requests.
 local bulk = require('bulk')
 local format = require('format')
+local ids = require('ids')
 local keys = require('keys')
+local line = require('line')
 local task = require('task')
 
 local M = {}
@@ -26,21 +32,22 @@ function M.position(lane, readyAt, serial)
 end
 
 -- What follows a request's position, up to its line.
-function M.markEnd(request)
+function M.markEnd(request, isPack)
   local age, wait = request.age or request.readyAt, request.wait or 0
   if request.offset == 0 and age == request.readyAt and wait == 0 then return '\n' end
-  return string.format(',%d,%d,%d\n', request.offset, age, wait)
+  return string.format(',%d,%d,%d%s\n', request.offset, age, wait, isPack and format.PACK_MARK or '')
 end
 
 function M.member(request)
   return M.position(request.lane, request.readyAt, request.serial) .. M.markEnd(request) .. request.line
 end
 
--- Reads all but the line, which starts after `markLength`. The member may be its first line alone.
+-- Reads all but the line, which starts after `markLength`. The member may be its first line alone. A pack is read as
+-- its first request, with the `count` and the `size` of all.
 function M.parse(member)
   local lane, stampAt = member:match('^([^\n]*/)()%d')
   local readyAt = tonumber(member:sub(stampAt, stampAt + format.TIME_DIGITS - 1))
-  local offset, age, wait, markEnd = member:match('^,(%d+),(%d+),(-?%d+)()', stampAt + M.STAMP_LENGTH)
+  local offset, age, wait, pack, markEnd = member:match('^,(%d+),(%d+),(-?%d+)([^\n]?)()', stampAt + M.STAMP_LENGTH)
   markEnd = markEnd or stampAt + M.STAMP_LENGTH
   return {
     member = member,
@@ -51,14 +58,24 @@ function M.parse(member)
     age = tonumber(age) or readyAt,
     wait = tonumber(wait) or 0,
     markLength = markEnd,
+    count = pack == format.PACK_MARK and format.PACK_COUNT or 1,
     size = #member - markEnd + 1,
   }
 end
 
-function M.parseWhole(member)
-  local request = M.parse(member)
-  request.line = member:sub(request.markLength + 1)
-  return request
+-- Gives each request of a member that `parse` has read, with its `line`.
+function M.requestsOf(parsed)
+  local text = parsed.member:sub(parsed.markLength + 1)
+  if parsed.count == 1 then
+    parsed.line = text
+    return { parsed }
+  end
+  local requests, markEnd = line.split(text), M.markEnd(parsed)
+  for i, own in ipairs(requests) do
+    requests[i] = M.parse(M.position(parsed.lane, parsed.readyAt, parsed.serial + i - 1) .. markEnd .. own)
+    requests[i].line = own
+  end
+  return requests
 end
 
 -- Counts the members from one on whose marks differ from a request's only in the serial, and gives their size too. That
@@ -100,12 +117,55 @@ function M.add(members)
   meta.largestParked = largest
 end
 
-function M.remove(request)
-  call('ZREM', keys.parked, request.member)
+-- Adds packs for as many of a run's `count` lines as fill them. `first` is the run's first request, as `member` takes
+-- it. Gives how many requests it packed, and the offset after their lines.
+function M.addPacks(first, text, count)
+  local members, positions, markEnd, offset = {}, {}, M.markEnd(first, true), 0
+  for i = 1, count / format.PACK_COUNT do
+    local position = M.position(first.lane, first.readyAt, first.serial + (i - 1) * format.PACK_COUNT)
+    local stop = line.fit(text, offset, format.PACK_COUNT, format.NEVER)
+    members[i], offset = position .. markEnd .. text:sub(offset + 1, stop - 1), stop
+    bulk.addPair(positions, '0', position)
+  end
+  M.add(members)
+  bulk.write('ZADD', keys.packs, positions)
+  meta.packs = meta.packs + #members
+  return #members * format.PACK_COUNT, offset
+end
+
+-- Removes a member that `parse` has read.
+function M.remove(parsed)
+  call('ZREM', keys.parked, parsed.member)
+  if parsed.count == 1 then return end
+  meta.packs = meta.packs - call('ZREM', keys.packs, M.position(parsed.lane, parsed.readyAt, parsed.serial))
+end
+
+-- Gives each request of a pack a member of its own, and gives the requests.
+local function unpackMember(parsed)
+  local requests, members, places = M.requestsOf(parsed), {}, {}
+  if parsed.count == 1 then return requests end
+  for i, request in ipairs(requests) do
+    local id = line.header(request.line)
+    members[i] = request.member
+    ids.drop(id)
+    bulk.addPair(places, id, M.position(request.lane, request.readyAt, request.serial))
+  end
+  M.remove(parsed)
+  M.add(members)
+  ids.place(places)
+  return requests
+end
+
+-- The position of the pack that has the request at a position, if one has.
+local function packWith(position)
+  local start = position:sub(1, -format.SERIAL_DIGITS - 1)
+  local pack = meta.packs > 0
+    and call('ZREVRANGEBYLEX', keys.packs, '[' .. position, '[' .. start, 'LIMIT', '0', '1')[1]
+  return pack and position:sub(#start + 1) - pack:sub(#start + 1) < format.PACK_COUNT and pack
 end
 
 function M.has(position)
-  return call('ZLEXCOUNT', keys.parked, '[' .. position, '(' .. position .. LAST) > 0
+  return call('ZLEXCOUNT', keys.parked, '[' .. position, '(' .. position .. LAST) > 0 or packWith(position)
 end
 
 -- A lane's first member, or its first at or after a position.
@@ -113,17 +173,58 @@ function M.first(lane, position)
   return call('ZRANGEBYLEX', keys.parked, '[' .. (position or lane), '(' .. lane .. LAST, 'LIMIT', '0', '1')[1]
 end
 
+-- The member that has the request at a position, if one has.
 function M.at(position)
+  position = packWith(position) or position
   return call('ZRANGEBYLEX', keys.parked, '[' .. position, '(' .. position .. LAST)[1]
 end
 
--- Counts a lane's members from one position up to another.
-function M.count(lane, from, before)
-  return call('ZLEXCOUNT', keys.parked, '[' .. (from or lane), '(' .. (before or lane .. LAST))
+-- Gives the request at a position, in a member of its own.
+function M.single(position, serial)
+  local parsed = M.parse(M.at(position))
+  return unpackMember(parsed)[serial - parsed.serial + 1]
 end
 
--- Up to `count` members from a position on, or as many as are sure to fit in `room`. It gives one at least.
+-- Counts a lane's requests from one position up to another.
+function M.count(lane, from, before)
+  local least, most = '[' .. (from or lane), '(' .. (before or lane .. LAST)
+  local packs = meta.packs > 0 and call('ZLEXCOUNT', keys.packs, least, most) or 0
+  return call('ZLEXCOUNT', keys.parked, least, most) + packs * (format.PACK_COUNT - 1)
+end
+
+function M.countAll()
+  return call('ZCARD', keys.parked) + meta.packs * (format.PACK_COUNT - 1)
+end
+
+function M.recount()
+  meta.packs = call('ZCARD', keys.packs)
+end
+
+local function atRank(rank)
+  return M.parse(call('ZRANGE', keys.parked, bulk.digits(rank), bulk.digits(rank))[1])
+end
+
+-- Reads the member with the request of a lane that is `later` places after a position, if the lane has so many.
+function M.later(lane, from, later)
+  if M.count(lane, from) <= later then return nil end
+  local firstRank = call('ZLEXCOUNT', keys.parked, '-', '(' .. from)
+  if meta.packs == 0 then return atRank(firstRank + later) end
+  local low, high = 0, math.min(later, call('ZLEXCOUNT', keys.parked, '[' .. from, '(' .. lane .. LAST) - 1)
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    local parsed = atRank(firstRank + middle)
+    if M.count(lane, from, M.position(lane, parsed.readyAt, parsed.serial)) <= later then
+      low = middle
+    else
+      high = middle - 1
+    end
+  end
+  return atRank(firstRank + low)
+end
+
+-- Members from a position on: one at least, and no more than could hold `count` requests and are sure to fit in `room`.
 function M.page(from, before, count, room)
+  if meta.packs > 0 and from:sub(1, 1) == format.MAIN_BUFFER then count = math.ceil(count / format.PACK_COUNT) end
   count = math.max(1, math.min(count, math.floor(room / math.max(meta.largestParked, 1))))
   return call(
     'ZRANGEBYLEX',
@@ -163,7 +264,7 @@ function M.oldestAge(lane)
   return math.min(M.parse(M.first(lane)).readyAt, M.oldestRetryAge(lane))
 end
 
--- Starts reading about `expected` of a lane's first `count` members, which take `bytes`. The cursor must be closed.
+-- Starts reading about `expected` of a lane's first `count` requests, which take `bytes`. The cursor must be closed.
 function M.open(lane, count, bytes, expected)
   return { lane = lane, left = count, bytes = bytes, expected = expected, members = {}, at = 1, last = false }
 end
@@ -188,6 +289,15 @@ function M.next(cursor, room)
   return request.readyAt, request.serial
 end
 
+-- For a pack that does not fit whole: has the cursor go on with its requests one by one.
+local function unpackNext(cursor)
+  local members = {}
+  for i, request in ipairs(unpackMember(M.parse(cursor.members[cursor.at]))) do
+    members[i] = request.member
+  end
+  cursor.members, cursor.at = members, 1
+end
+
 -- As `stream.take`.
 function M.take(cursor, out, mostCount, room, isFirst, beforeAt, beforeSerial)
   local count, bytes, length, plainEnd, find = 0, 0, #out, #cursor.lane + M.STAMP_LENGTH + 1, string.find
@@ -200,21 +310,29 @@ function M.take(cursor, out, mostCount, room, isFirst, beforeAt, beforeSerial)
     end
     local markEnd = find(member, '\n', plainEnd, true)
     local size = #member - markEnd + 1
-    if bytes + size > room and (count > 0 or not isFirst) then break end
-    if markEnd > plainEnd and meta.retried > 0 then M.forgetAge(M.parse(member)) end
-    count, bytes = count + 1, bytes + size
-    out[length + count], cursor.last, cursor.at = member, member, cursor.at + 1
-    cursor.left, cursor.bytes, cursor.expected = cursor.left - 1, cursor.bytes - size, cursor.expected - 1
+    local more = markEnd > plainEnd and member:sub(markEnd - 1, markEnd - 1) == format.PACK_MARK and format.PACK_COUNT
+      or 1
+    if more > 1 and (count + more > mostCount or bytes + size > room) then
+      unpackNext(cursor)
+    else
+      if bytes + size > room and (count > 0 or not isFirst) then break end
+      if markEnd > plainEnd and meta.retried > 0 then M.forgetAge(M.parse(member)) end
+      count, bytes, length = count + more, bytes + size, length + 1
+      out[length], cursor.last, cursor.at = member, member, cursor.at + 1
+      cursor.left, cursor.bytes, cursor.expected = cursor.left - more, cursor.bytes - size, cursor.expected - more
+    end
   end
   return count, bytes
 end
 
 function M.close(cursor)
   if not cursor.last then return end
-  call('ZREMRANGEBYLEX', keys.parked, '[' .. cursor.lane, '(' .. M.after(cursor.last, #cursor.lane + M.STAMP_LENGTH))
+  local from, before = '[' .. cursor.lane, '(' .. M.after(cursor.last, #cursor.lane + M.STAMP_LENGTH)
+  call('ZREMRANGEBYLEX', keys.parked, from, before)
+  if meta.packs > 0 then meta.packs = meta.packs - call('ZREMRANGEBYLEX', keys.packs, from, before) end
 end
 
--- Moves a whole lane that has no retries to a take's text, and gives its count. That needs no measuring.
+-- Moves a key's whole lane that has no retries to a take's text, and gives its count. That needs no measuring.
 function M.takeAll(lane, out)
   local from, before, length = '[' .. lane, '(' .. lane .. LAST, #out
   local members = call('ZRANGEBYLEX', keys.parked, from, before)

@@ -9,6 +9,7 @@ local lanes = require('lanes')
 local marks = require('marks')
 local parked = require('parked')
 local receipts = require('receipts')
+local rollback = require('rollback')
 local select = require('select')
 local tags = require('tags')
 local takes = require('takes')
@@ -61,26 +62,29 @@ local function takeFromParked(position, before, count, lastSerial)
     local page = parked.page(position, before, count, room)
     if #page == 0 then return requests, nil end
     for _, member in ipairs(page) do
-      local request = parked.parseWhole(member)
+      local parsed = parked.parse(member)
       position, count, room =
-        parked.position(request.lane, request.readyAt, request.serial + 1), count - 1, room - #member
-      if request.serial <= lastSerial then
-        lanes.removeParked(request)
-        requests[#requests + 1] = request
+        parked.position(parsed.lane, parsed.readyAt, parsed.serial + 1), count - parsed.count, room - #member
+      if parsed.serial <= lastSerial then
+        lanes.removeParked(parsed)
+        for _, request in ipairs(parked.requestsOf(parsed)) do
+          requests[#requests + 1] = request
+        end
       end
     end
   end
   return requests, position
 end
 
--- Ends requests, and gives what that cost.
+-- Ends requests, and gives how many it revoked and what that cost. One that has run already becomes a dead letter.
 local function finishAll(requests, ending, resultMs)
-  local bytes = 0
+  local revoked, bytes, ranBefore = 0, 0, meta.reportsVersion > 0 and finish.ranBefore((task.rule() or {}).ignoreResult)
   for _, request in ipairs(requests) do
-    finish.request(request, ending(request), resultMs)
-    bytes = bytes + #request.line
+    local mayHaveRun = ranBefore and rollback.mayHaveRun(request.serial, request.readyAt)
+    finish.request(request, (mayHaveRun and ranBefore or ending)(request), resultMs)
+    revoked, bytes = revoked + (mayHaveRun and 0 or 1), bytes + #request.line
   end
-  return #requests + math.floor(M.STEP_COST * bytes / bulk.MOST_BYTES)
+  return revoked, #requests + math.floor(M.STEP_COST * bytes / bulk.MOST_BYTES)
 end
 
 -- Ends the requests of a lane whose campaign is cancelled, until `budget` is spent. Gives what is left of it, which is
@@ -94,7 +98,8 @@ function M.cancelLane(lane, budget)
     local requests = lane.streamed > 0 and takeFromStream(lane, budget, format.NEVER, meta.lastSerial) or {}
     if #requests == 0 then requests = takeFromParked(lane.name, parked.endOf(lane.name), budget, meta.lastSerial) end
     if #requests == 0 then break end
-    budget = budget - finishAll(requests, always)
+    local _, cost = finishAll(requests, always)
+    budget = budget - cost
   end
   return budget
 end
@@ -111,7 +116,7 @@ local function purgeOtherStreams(listed, purgeStream)
       more, cost = purgeStream(lane, budget)
     end
     count, budget = count + more, budget - cost - M.LANE_COST
-    if more == 0 then listed = lane.buffer == format.MAIN_BUFFER and turns.listing(lane) or turns.listingEnd(lane) end
+    if cost == 0 then listed = lane.buffer == format.MAIN_BUFFER and turns.listing(lane) or turns.listingEnd(lane) end
   end
   return count, listed
 end
@@ -123,8 +128,8 @@ local function stepInTask(job, place)
     return job.purge(takeFromStream(lane, count, job.beganAt, job.lastSerial))
   end
   place = place or meta.othersStreamed > 0 and '0' or format.MAIN_BUFFER
-  local count = purgeStream(meta, M.STEP_COST)
-  if count > 0 then return count, place end
+  local count, cost = purgeStream(meta, M.STEP_COST)
+  if cost > 0 then return count, place end
   if place:find('^%d') then
     count, place = purgeOtherStreams(place, purgeStream)
     return count, place or format.MAIN_BUFFER
@@ -173,10 +178,13 @@ local function step(args)
   local job = { beganAt = tonumber(beganAt) or task.now, lastSerial = tonumber(lastSerial) or meta.lastSerial }
   local ending = finish.purged((args.rule or task.rule() or {}).ignoreResult)
   function job.purge(requests)
-    return #requests, finishAll(requests, ending, args.resultMs)
+    return finishAll(requests, ending, args.resultMs)
   end
   meta.purgedUpTo = math.max(meta.purgedUpTo, job.lastSerial)
-  local count, nextPlace, waitMs = (args.buffer and stepInKey or stepInTask)(job, place, args.buffer)
+  local count, nextPlace, waitMs = 0, place or '', format.REPORTS_POLL_MS
+  if not rollback.awaitsReports() then
+    count, nextPlace, waitMs = (args.buffer and stepInKey or stepInTask)(job, place ~= '' and place or nil, args.buffer)
+  end
   local cursor = nextPlace and string.format('%d %d ', job.beganAt, job.lastSerial) .. nextPlace
   return { count = count, cursor = cursor, waitMs = waitMs, hasCallback = finish.endCampaigns() }
 end

@@ -25,7 +25,7 @@ end
 
 -- Only ever longer, since another app may keep its results for less time.
 local function keep(key, forMs)
-  if call('PEXPIRE', key, forMs, 'NX') == 0 then call('PEXPIRE', key, forMs, 'GT') end
+  if call('PEXPIRE', key, forMs, 'GT') == 0 then call('PEXPIRE', key, forMs, 'NX') end
 end
 
 local function publish()

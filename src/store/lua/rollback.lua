@@ -2,11 +2,12 @@
 --
 -- Such a Redis has requests waiting that have already run. `task.startEra` notices that this may have happened, and
 -- takes are then held until every worker has been heard. A worker that has seen a write which is now lost first
--- stores a report of what it ran. Each take, and each revoke, is checked against the reports (store/rollback.ts).
+-- stores a report of what it ran. Workers check each take against the reports (store/rollback.ts), and so does each
+-- script that revokes a request.
+local backlog = require('backlog')
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
-local lanes = require('lanes')
 local takes = require('takes')
 local task = require('task')
 
@@ -17,6 +18,8 @@ local call, meta = redis.call, task.meta
 local LEAST_HOLD_MS, MOST_HOLD_MS = 1000, 3000
 -- For this long after a loss, the outcome of an unknown id is still waited for.
 local DOUBT_MS = 600000
+
+local decoded = nil
 
 -- Whether workers may still be on their way to say what Redis has forgotten.
 function M.isRecent()
@@ -81,7 +84,7 @@ function M.holdsTakes(leaseMs)
     if tonumber(call('HGET', keys.worker .. worker, 'era')) ~= meta.era then return true end
   end
   meta.isHeld = 0
-  lanes.recount()
+  backlog.recount()
   return false
 end
 
@@ -115,6 +118,38 @@ end
 
 function M.reports()
   return { reports = call('LRANGE', keys.reports, '0', '-1') }
+end
+
+local function readReports()
+  local reports = { ran = {}, resent = {}, ranUpTo = 0 }
+  for _, text in ipairs(M.reports().reports) do
+    local report = cjson.decode(text)
+    table.insert(report.ran and reports.ran or reports.resent, report.resent or report)
+    reports.ranUpTo = math.max(reports.ranUpTo, report.ran and report.ran.upToMs or 0)
+  end
+  return reports
+end
+
+local function hasBit(pages, serial)
+  local place = serial % format.REPORT_PAGE_BITS
+  local page, byteAt = pages[bulk.digits((serial - place) / format.REPORT_PAGE_BITS)], math.floor(place / 8) * 2
+  return page and math.floor(tonumber(page:sub(byteAt + 1, byteAt + 2), 16) / 2 ^ (place % 8)) % 2 == 1
+end
+
+-- Whether a request that looks as if it were waiting may have run. `readReports` in store/rollback.ts must agree.
+function M.mayHaveRun(serial, readyAt)
+  if meta.reportsVersion == 0 then return false end
+  decoded = decoded or readReports()
+  for _, report in ipairs(decoded.ran) do
+    local ran = report.ran
+    if serial <= report.keptSerial and (readyAt < ran.endedBeforeMs or hasBit(ran.pages, serial)) then return true end
+  end
+  for _, resent in ipairs(decoded.resent) do
+    if decoded.ranUpTo >= resent.sentAtMs and serial >= resent.firstSerial and serial <= resent.lastSerial then
+      return true
+    end
+  end
+  return false
 end
 
 -- Drops the reports once every request that they could be about has ended.

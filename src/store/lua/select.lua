@@ -1,5 +1,6 @@
 -- The flush rule: which buffer gives the next batch, when, and why. Each worker asks with its own rule, and nothing
 -- that is stored depends on one.
+local backlog = require('backlog')
 local buffers = require('buffers')
 local bulk = require('bulk')
 local campaigns = require('campaigns')
@@ -52,7 +53,7 @@ function M.dueAfterArrival(readyAt)
   -- Whoever is partitioning looks again when done.
   if rule.keyed then return meta.partition == '' and readyAt or format.NEVER end
   if fullness(rule, buffers.size(meta)) then return readyAt end
-  return math.min(readyAt + math.min(rule.flushIntervalMs, rule.flushQuietMs or format.NEVER), lanes.nextDueAt())
+  return math.min(readyAt + math.min(rule.flushIntervalMs, rule.flushQuietMs or format.NEVER), backlog.nextDueAt())
 end
 
 local function mainBufferDue(rule)
@@ -63,7 +64,7 @@ local function mainBufferDue(rule)
   end
   local trigger = fullness(rule, count, bytes)
   if trigger then return task.now, trigger, count, bytes end
-  local nextDueAt = lanes.nextDueAt()
+  local nextDueAt = backlog.nextDueAt()
   if nextDueAt <= task.now or count == 0 then return nextDueAt end
   local readyAts, age = buffers.oldest()
   local dueAt, why = agedAt(rule, readyAts[format.LOW], age)
@@ -84,7 +85,7 @@ end
 -- A key waits for the requests that were ready in time for its batch and are not partitioned yet; otherwise an old
 -- backlog would give many short batches for each key. It does not wait for less urgent ones.
 function M.horizon(rule, rank)
-  local isPartitioning = unpartitionedRank(rule) <= rank or (rule.keyed and lanes.nextDueAt() <= task.now)
+  local isPartitioning = unpartitionedRank(rule) <= rank or (rule.keyed and backlog.nextDueAt() <= task.now)
   if not isPartitioning then return task.now end
   local _, upTo = passOf(rank)
   return meta[upTo]
@@ -210,7 +211,7 @@ end
 -- When a batch that is more urgent than this rank may next fall due by itself.
 function M.nextUrgentAt(rule, rank)
   if rank == format.HIGH or meta.laneCount == 0 then return format.NEVER end
-  return math.min(lanes.nextDueAt(), meta.keyed > 0 and nextKeyAt(rule, rank - 1) or format.NEVER)
+  return math.min(backlog.nextDueAt(), meta.keyed > 0 and nextKeyAt(rule, rank - 1) or format.NEVER)
 end
 
 -- Gives the batch of the most urgent key that is due; or nothing, and when to look again.
@@ -233,7 +234,7 @@ end
 -- Brings what time has changed up to date. Call it once, before `next`.
 function M.catchUp(rule)
   if meta.isPaused == 1 then return end
-  lanes.catchUp()
+  backlog.catchUp()
   if meta.firstRestEnd + meta.isReviewing > 0 then keyed.endRests(rule) end
 end
 
@@ -247,7 +248,7 @@ function M.next(rule)
     ofKey, keyAt = nextOfKeys(rule)
   end
   if rule.keyed then
-    return ofKey, not ofKey and (meta.partition == '' and math.min(keyAt, lanes.nextDueAt()) or keyAt)
+    return ofKey, not ofKey and (meta.partition == '' and math.min(keyAt, backlog.nextDueAt()) or keyAt)
   end
   if ofKey and ofKey.round.rank <= buffers.topRank() then return ofKey end
   local dueAt, trigger, count, bytes = mainBufferDue(rule)
@@ -267,10 +268,15 @@ function M.endTurn(batch)
   batch.round.at = batch.round.at + 1
 end
 
--- Whether to take requests from the task's own buffer and partition them by key. One take is partitioned at a time,
+-- Whether requests wait in the task's own buffer that can be partitioned by key now. One take is partitioned at a time,
 -- which keeps each key's requests in order.
+function M.mayPartition(rule)
+  return rule.keyed and meta.isPaused == 0 and meta.partition == '' and buffers.size(meta) > 0
+end
+
+-- Whether to take those requests. If so, it notes how far partitioning has got.
 function M.startsPartition(rule)
-  if not rule.keyed or meta.isPaused == 1 or meta.partition ~= '' or buffers.size(meta) == 0 then return false end
+  if not M.mayPartition(rule) then return false end
   for rank, readyAt in ipairs((buffers.oldest())) do
     local goal, upTo = passOf(rank)
     if readyAt > meta[goal] then
@@ -325,14 +331,14 @@ end
 -- When the next batch is due if nothing more arrives, for display.
 function M.forecast(rule)
   local readyAts, age = buffers.oldest()
-  local delayed = lanes.nextDelayed(0) or { readyAt = format.NEVER, age = format.NEVER }
+  local delayed = backlog.nextDelayed(0) or { readyAt = format.NEVER, age = format.NEVER }
   local readyAt = math.min(readyAts[format.LOW], delayed.readyAt, meta.lanesDueAt)
   local dueAt = math.max(agedAt(rule, readyAt, math.min(age, delayed.age, meta.lanesDueAt)), readyAt)
   if meta.keyed > 0 then dueAt = math.min(dueAt, forecastKeys(rule)) end
   if rule.keyed then return dueAt end
   local count, bytes = buffers.size(meta)
   if fullness(rule, count, bytes) then return task.now end
-  local filling = lanes.nextDelayed(rule.mostCount - count - 1)
+  local filling = backlog.nextDelayed(rule.mostCount - count - 1)
   return math.min(dueAt, filling and filling.readyAt or format.NEVER)
 end
 

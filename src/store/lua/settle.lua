@@ -67,14 +67,14 @@ local function applyStep(step, args, isPartition)
 end
 
 local function applyWhole(settlement, members, args)
-  finish.successes(settlement.successes, args.resultMs)
-  if #members > 0 then
-    ids.dropAll({}, settlement.blocksLeft)
-    lanes.push(settlement.lanes, members)
+  if settlement.successes then finish.successes(settlement.successes, args.resultMs) end
+  if settlement.returning then
+    ids.dropFromBlocks(settlement.returning.blocksLeft)
+    lanes.push(settlement.returning.lanes, members)
     if settlement.take == meta.partition then takes.notePartitioning() end
     task.onExit(announce)
   end
-  for _, step in ipairs(settlement.steps) do
+  for _, step in ipairs(settlement.steps or {}) do
     applyStep(step, args)
   end
 end
@@ -141,7 +141,7 @@ local function applySteps(settlement, take, args)
   local state, ended, isNew = keys.takeState .. settlement.take, 0, false
   local isPartition = settlement.take == meta.partition
   if take then call('HSET', state, 'isContested', '1') end
-  for _, step in ipairs(settlement.steps) do
+  for _, step in ipairs(settlement.steps or {}) do
     local isFirst = take and call('HSETNX', state, 'ended:' .. step.index, '') == 1
     if isFirst or (not settlement.isRecovery and correctLoss(step, settlement.take)) then
       applyStep(step, args, isPartition)
@@ -161,7 +161,7 @@ end
 
 local function applyAfterRollback(settlement, args)
   receipts.once({ caller = settlement.take, number = settlement.number }, function()
-    for _, step in ipairs(settlement.steps) do
+    for _, step in ipairs(settlement.steps or {}) do
       if retake(step) then applyStep(step, args) end
     end
     addCounts(settlement)
@@ -187,9 +187,8 @@ end
 
 -- Whether any of the requests that a settlement hands back in bulk may have to end instead.
 local function mayBeRevoked(settlement, members)
-  if #members == 0 then return false end
   local isPartition, at = settlement.take == meta.partition, 0
-  for _, run in ipairs(meta.campaignCount + meta.hasMarks > 0 and settlement.lanes or {}) do
+  for _, run in ipairs(meta.campaignCount + meta.hasMarks > 0 and settlement.returning.lanes or {}) do
     if campaigns.isCancelled(campaigns.ofLane(run[2])) then return true end
     local purgedUpTo = isPartition and marks.get('purge', run[1]) or 0
     for i = at + 1, purgedUpTo > 0 and at + run[3] or 0 do
@@ -213,10 +212,10 @@ local function apply(settlement, members, args)
   local isDone, isContested = unpack(call('HMGET', keys.takeState .. id, 'done:' .. settlement.number, 'isContested'))
   if isDone and not settlement.isRecovery then return false end
   local isLost = not take or takes.isOrphan(id)
-  local needsSteps = isLost or isContested or mayBeRevoked(settlement, members)
+  local needsSteps = isLost or isContested or (settlement.returning and mayBeRevoked(settlement, members))
   if needsSteps and not settlement.isInSteps then return true end
 
-  for _, started in ipairs(isLost and {} or settlement.started) do
+  for _, started in ipairs(not isLost and settlement.started or {}) do
     results.write(started, 'B', nil, nil, args.resultMs)
   end
   local ended, isNew = settlement.count, true
@@ -239,7 +238,7 @@ function M.apply(args)
   meta.resultMs = args.resultMs
   for position, settlement in ipairs(args.settlements) do
     local members = {}
-    for i = 1, settlement.memberCount do
+    for i = 1, settlement.returning and settlement.returning.count or 0 do
       members[i] = args.members[at + i]
     end
     at = at + #members

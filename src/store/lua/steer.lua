@@ -9,6 +9,7 @@ local ids = require('ids')
 local keys = require('keys')
 local lanes = require('lanes')
 local letters = require('letters')
+local limit = require('limit')
 local line = require('line')
 local outcomes = require('outcomes')
 local purge = require('purge')
@@ -34,7 +35,7 @@ function M.set(args)
     wake.announce(task.now)
   elseif args.action == 'ask' then
     if meta.sharedUntil > 0 then wake.announce(task.now) end
-    meta.sharedUntil, meta.sharedChangedAt = 0, task.now
+    limit.forgetRefusal()
   else
     select.setPaused(args.action == 'pause')
     wake.restart()
@@ -47,7 +48,8 @@ function M.revoke(args)
     local _, code = results.read(args.id)
     return { isRevoked = code == 'X' }
   end
-  local request = not args.mayHaveRun and purge.withdraw(args.id, place) or nil
+  local mayHaveRun = meta.reportsVersion > 0 and rollback.mayHaveRun(place.serial, lanes.readyAt(place))
+  local request = not mayHaveRun and purge.withdraw(args.id, place) or nil
   if request then
     finish.request(request, finish.revoked(), args.resultMs)
   else
@@ -58,12 +60,10 @@ function M.revoke(args)
 end
 
 -- After Redis has gone back in time, a request that looks as if it were waiting may have run. So the caller first waits
--- for the workers' reports, and checks the request against them.
-function M.revokeIfNotRun(args)
-  local place = meta.isHeld + meta.reportsVersion > 0 and ids.find(args.id)
-  if place and rollback.awaitsReports() then return { mustWait = true } end
-  if not place or meta.reportsVersion == 0 or meta.reportsVersion == args.checkedVersion then return M.revoke(args) end
-  return { toCheck = { version = meta.reportsVersion, serial = place.serial, readyAtMs = lanes.readyAt(place) } }
+-- for the workers' reports.
+function M.revokeOnceReported(args)
+  if rollback.awaitsReports() and ids.find(args.id) then return { mustWait = true } end
+  return M.revoke(args)
 end
 
 function M.forget(args)

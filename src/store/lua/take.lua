@@ -108,7 +108,7 @@ end
 local function addBatch(take, rule, batch, read, source)
   local out, heading = take.out, #take.out + 1
   out[heading] = ''
-  local count, bytes = read(source, out, batch.size, rule.flushBytes)
+  local count, bytes = read(source, out, batch.size, batch.mostBytes or rule.flushBytes)
   if count == 0 then
     out[heading] = nil
     return
@@ -130,6 +130,12 @@ local function takeFromMainBuffer(take, rule, batch, worker)
   local most = math.min(take.slots, math.min(batch.count, TAKE_COUNT) / batch.size, TAKE_BYTES / batchBytes)
   local batches = math.max(1, math.floor(most))
   local reading = buffers.open(meta, worker, batches * batch.size)
+  -- Batches of one request are read as one, and the worker parts them, unless lanes must take turns between them.
+  local takesSeveral = batches > 1 and not (rule.rates or rule.sharedLimits or rule.exclusive)
+  if takesSeveral and rule.mostCount == 1 and buffers.onlyLane(meta) then
+    batch, batches =
+      { trigger = format.EACH_A_BATCH, size = batches, mostBytes = math.min(rule.flushBytes, TAKE_BYTES) }, 1
+  end
   repeat
     addBatch(take, rule, batch, buffers.read, reading)
     batches = batches - 1
@@ -183,6 +189,8 @@ function M.next(args)
   else
     local take = { id = id, out = {}, count = 0, bytes = 0, oldest = format.NEVER, slots = args.slots, grant = grant }
     local dueAt, neededMemory = takeBatches(take, rule, args)
+    -- A reservation is used before anything is partitioned, and what arrived while it was made has woken nobody.
+    if usesGrant and select.mayPartition(rule) then dueAt = task.now end
     reply.take = take.count > 0 and takes.open(take, rule) or nil
     if take.wants and take.count == 0 then
       reply.dueInMs = wake.expectBack(args.worker)

@@ -156,20 +156,30 @@ function M.settled(id)
   return settled
 end
 
--- Gives the requests in a take's text, each with its `line`, its `lane`, its `serial`, its `index` and its `mark`.
+-- Reads what a mark in a take's text says of the request that follows it.
+function M.parseMark(mark)
+  local serial, readyAt, offset, tag = mark:match('^(%d+)-(%d+),?(%d*),?(.*)')
+  if not serial then return parked.parse(mark) end
+  return {
+    lane = format.MAIN_BUFFER .. (tag ~= '' and tag or format.PLAIN_TAG),
+    serial = tonumber(serial),
+    readyAt = tonumber(readyAt),
+    age = tonumber(readyAt),
+    offset = tonumber(offset) or 0,
+  }
+end
+
+-- Gives the requests in a take's text, as `parked.member` takes them, each with its `index`.
 function M.requestsIn(pieces)
-  local requests, lane, serial, mark = {}, nil, nil, nil
+  local requests, mark, serial = {}, nil, nil
   for _, piece in ipairs(pieces) do
     for _, text in ipairs(line.split(piece)) do
       if text:find('\t', 1, true) then
-        requests[#requests + 1], serial =
-          { line = text, lane = lane, serial = serial, index = #requests, mark = mark }, serial + 1
-      elseif text:find('^%d') then
-        mark = text
-        lane, serial = format.MAIN_BUFFER .. (text:match(',(%d+/)') or format.PLAIN_TAG), tonumber(text:match('^%d+'))
+        requests[#requests + 1] = setmetatable({ line = text, serial = serial, index = #requests }, mark)
+        serial = serial + 1
       elseif text:sub(1, 1) ~= format.BATCH_MARK then
-        local request = parked.parse(text)
-        lane, serial, mark = request.lane, request.serial, text
+        mark = { __index = M.parseMark(text) }
+        serial = mark.__index.serial
       end
     end
   end

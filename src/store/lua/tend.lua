@@ -12,6 +12,7 @@ local inspect = require('inspect')
 local keys = require('keys')
 local lanes = require('lanes')
 local purge = require('purge')
+local rollback = require('rollback')
 local select = require('select')
 local tags = require('tags')
 local task = require('task')
@@ -23,8 +24,14 @@ local call = redis.call
 
 local CHORES_PER_STEP = 100
 
+-- After Redis has gone back in time, a cancel waits until the workers have said which requests ran.
+local function mustWait(campaign)
+  return campaigns.isCancelled(campaign) and rollback.awaitsReports()
+end
+
 -- Goes on with a campaign's sweep until `budget` is spent, and gives what is left of that.
 local function sweep(campaign, budget)
+  if mustWait(campaign) then return budget end
   local listed = campaign.sweep
   while listed and budget > 0 do
     local lane = turns.listedAfter(listed, campaign.number .. ':')
@@ -87,7 +94,7 @@ function M.steer(args)
   if act(campaign, args.action) then startSweep(campaign) end
   if campaign.sweep then sweep(campaign, purge.STEP_COST) end
   local hasCallback = campaigns.save()
-  return { isSweeping = campaign.sweep ~= nil, hasCallback = hasCallback }
+  return { isSweeping = campaign.sweep ~= nil, hasCallback = hasCallback, mustWait = mustWait(campaign) }
 end
 
 -- Does some of what time has made due: it ends the campaigns that are abandoned, removes those that have expired, and

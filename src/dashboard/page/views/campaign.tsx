@@ -27,13 +27,7 @@ export function Campaign({ task, name }: { task: string; name: string }): VNode 
   return (
     <>
       <Panel campaign={campaign} />
-      <DeadLetters title="Failures" scope={scope} count={campaign.failed} canReplay={!campaign.cancelled}>
-        {campaign.hasEarlierLetters && (
-          <Explanation tone="warn">
-            Some of these are from an earlier campaign of this name, which has expired. A replay sends them too.
-          </Explanation>
-        )}
-      </DeadLetters>
+      <DeadLetters title="Failures" scope={scope} count={campaign.failed} canReplay={!campaign.cancelled} />
     </>
   );
 }

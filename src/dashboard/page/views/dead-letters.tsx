@@ -10,7 +10,7 @@ import { counted, figure } from '../parts/format.js';
 import { useSteadyOrder } from '../parts/steady.js';
 import { LetterDetails, remove, replay, type Scope, type Target } from './letter.js';
 
-interface Props extends Parent {
+interface Props {
   title: string;
   scope: Scope;
   /** How many there are, if that is known apart from the groups, which leave out the rarest. */
@@ -26,7 +26,7 @@ const MOST_GROUPS = 200;
 const DETAILS_POLL_MS = 3_000;
 
 /** The card that lists the groups. */
-export function DeadLetters({ title, scope, count, canReplay = true, children }: Props): VNode {
+export function DeadLetters({ title, scope, count, canReplay = true }: Props): VNode {
   const [showsAll, setShowsAll] = useState(false);
   const reading = useRead('groups', scope);
   // Groups come commonest first, but keep their first order, or a button could move under the pointer.
@@ -44,7 +44,6 @@ export function DeadLetters({ title, scope, count, canReplay = true, children }:
   );
   return (
     <Card title={title} kind="letters" count={total} tools={tools}>
-      {children}
       {!reading.data && <Unknown reading={reading} />}
       {reading.data?.length === 0 && (
         <Empty>None. A request that fails for good is kept here until it is replayed or removed.</Empty>
