@@ -117,13 +117,16 @@ local function dropped(request, error, ignoreResult)
   return { code = 'X', error = error, keepsResult = M.keepsResult(flags, ignoreResult) }
 end
 
--- Gives a function that gives the ending of a request which is found to have run before Redis went back in time.
+-- Gives a function that gives the ending of a request which is found to have run before Redis went back in time. It
+-- may still be running, in a take whose id Redis has lost. So its letter is provisional, and the true outcome can
+-- replace it.
 function M.ranBefore(ignoreResult)
   local why = 'this request was taken to run, and then Redis lost the record of that.'
   local error = { json = '{"name":"WorkerLostError","message":"' .. why .. '"}', group = 'WorkerLostError: ' .. why }
   return function(request)
     local _, flags = line.header(request.line)
-    return { code = 'F', error = error, mayHaveRun = true, keepsResult = M.keepsResult(flags, ignoreResult) }
+    local keepsResult = M.keepsResult(flags, ignoreResult)
+    return { code = 'F', error = error, mayHaveRun = true, lostIn = 'a forgotten take', keepsResult = keepsResult }
   end
 end
 

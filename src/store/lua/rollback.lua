@@ -26,10 +26,18 @@ function M.isRecent()
   return meta.isHeld == 1 and task.now < meta.eraAt + MOST_HOLD_MS
 end
 
--- Whether more reports may come soon. Only a live worker can end the hold, and it is given a minute for that.
+local function areAllHeard()
+  for _, worker in ipairs(call('ZRANGE', keys.leases, '0', '-1')) do
+    if tonumber(call('HGET', keys.worker .. worker, 'era')) ~= meta.era then return false end
+  end
+  return true
+end
+
+-- Whether more reports may come soon. The hold may last longer, since only a worker with a free slot ends it. Only a
+-- live worker can remove one that is dead, and it is given a minute for that.
 function M.awaitsReports()
   if meta.isHeld == 0 or task.now > meta.eraAt + 60000 then return false end
-  return M.isRecent() or call('ZCOUNT', keys.leases, task.now, '+inf') > 0
+  return M.isRecent() or (call('ZCOUNT', keys.leases, task.now, '+inf') > 0 and not areAllHeard())
 end
 
 -- Gives the last serial that was kept before this one, if the write that drew this one was lost.
@@ -80,9 +88,7 @@ end
 function M.holdsTakes(leaseMs)
   if meta.isHeld == 0 then return false end
   if task.now < meta.eraAt + math.min(math.max(leaseMs / 4, LEAST_HOLD_MS), MOST_HOLD_MS) then return true end
-  for _, worker in ipairs(call('ZRANGE', keys.leases, '0', '-1')) do
-    if tonumber(call('HGET', keys.worker .. worker, 'era')) ~= meta.era then return true end
-  end
+  if not areAllHeard() then return true end
   meta.isHeld = 0
   backlog.recount()
   return false
