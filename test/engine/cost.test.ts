@@ -173,7 +173,8 @@ test('no view of the dashboard, and no scrape, does more with ten times the camp
   const stages = [];
   for (const size of [60, 600]) {
     const prefix = `${testPrefix()}-${size}`;
-    const app = makeApp(redis, { prefix });
+    // All the campaigns are added at once, so on a busy machine the last waits long for its turn.
+    const app = makeApp(redis, { prefix, sendTimeout: 60 });
     const rateLimit = app.limit('shared', { requests: '100000/h' });
     const task = app.batches('task', { ...HELD, flushEvery: 3, groupBy: ({ args }) => args[0], rateLimit }, decline);
     const worker = await startWorker(app, QUIET);

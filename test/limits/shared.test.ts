@@ -73,7 +73,8 @@ test('a task obeys its own rates and each limit that it shares, and wastes none 
   await startWorker(app);
   await sendAll(task, range(30));
   await expect.poll(() => task.status()).toMatchObject({ waiting: 23, running: 0, resting: { limit: 'narrow' } });
-  expect(seen.sizes()).toEqual([5, 2]);
+  // The two batches run side by side, and either may start first.
+  expect(seen.sizes().sort()).toEqual([2, 5]);
   await expect.poll(async () => (await wide.status()).windows[0].used).toBe(7);
 });
 
