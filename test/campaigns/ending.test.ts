@@ -247,7 +247,9 @@ describe('ids and results', () => {
     isBroken = false;
     const next = task.campaign('spring');
     await next.add([], toCall);
-    expect(await task.deadLetters.retry({ campaign: 'spring' })).toEqual({ retried: 1, skipped: 0 });
+    // The name now selects only the new campaign's letters.
+    expect(await task.deadLetters.retry({ campaign: 'spring' })).toEqual({ retried: 0, skipped: 0 });
+    expect(await task.deadLetters.retry(['spring/1'])).toEqual({ retried: 1, skipped: 0 });
     expect(await task.result('spring/1').get()).toBe(1);
     expect(await next.progress()).toMatchObject(ended(0));
     expect(await resultsOf(next)).toEqual([]);
