@@ -170,18 +170,18 @@ export function describeWorkflows(servers, python) {
         expect(logged.filter((line) => !line.includes('the handler failed'))).toEqual([]);
       });
 
-      test('a chord of 120 parts runs in batches, gives its values in order, and leaves no key behind', async () => {
+      test('a chord of 1,000 parts runs in batches, gives its values in order, and leaves no key behind', async () => {
         const { app } = shared;
         const add = app.taskNamed('js.add');
         await add.pause();
         const id = await python(
-          'result = chord([js.add.s(n, 1) for n in range(120)], py.keep.s())(); result.parent.id',
+          'result = chord([js.add.s(n, 1) for n in range(1000)], py.keep.s())(); result.parent.id',
         );
-        await expect.poll(() => add.stats()).toMatchObject({ waiting: 120 });
+        await expect.poll(() => add.stats()).toMatchObject({ waiting: 1_000 });
         app.sizes.length = 0;
         await add.resume();
-        expect(await python('app.AsyncResult(result.id).get(timeout=30)')).toEqual(range(120, 1));
-        expect(app.sizes).toEqual([100, 20]);
+        expect(await python('app.AsyncResult(result.id).get(timeout=30)')).toEqual(range(1_000, 1));
+        expect(app.sizes).toEqual(Array(10).fill(100));
         await expect.poll(() => servers.inBackend((multi) => multi.keys(`celery-taskset-meta-${id}*`))).toEqual([]);
       });
 
