@@ -125,6 +125,15 @@ test('a sealed campaign refuses a file with a new row', async () => {
   expect(await unserved().campaign('spring').progress()).toMatchObject({ total: 4 });
 });
 
+test('an id that a request outside the campaign has stops the import, until that request has ended', async () => {
+  const outsider = await unserved().applyAsync([], { id: 'spring/bob' });
+  const [flags, input] = [enqueue('--id-column', 'name'), 'name\nada\nbob\neve\n'];
+  const { stderr } = await run(redis, flags, { input });
+  expect(stderr).toMatch(/cannot take "spring\/bob".* Redis has 1 of 3 rows.* Run the same command again/);
+  await outsider.revoke();
+  expect(await ask(redis, flags, { input })).toMatchObject({ accepted: 2, duplicates: 1 });
+});
+
 test('a second run does not revive a cancelled campaign', async () => {
   await ask(redis, enqueue(), { input: PEOPLE });
   await unserved().campaign('spring').cancel();

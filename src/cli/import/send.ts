@@ -40,7 +40,8 @@ export class Sender {
       }
       await this.campaign?.seal();
     } catch (error) {
-      if (this.campaign && isCampaignError(error)) throw new CommandError(await this.#describeRefusal(this.campaign));
+      const refusal = this.campaign && isCampaignError(error) && (await this.#describeRefusal(this.campaign));
+      if (refusal) throw new CommandError(refusal);
       throw new CommandError(`${messageOf(error)} ${this.#describeStop(error)}`, exitCodeOf(error));
     } finally {
       bar.stop();
@@ -82,9 +83,10 @@ export class Sender {
     if (this.flags.wait && 'ids' in sent) this.groups.push(sent);
   }
 
-  /** The campaign takes no more rows, so running the command again would not help, as it does after other errors. */
-  async #describeRefusal(campaign: Campaign): Promise<string> {
+  /** For a campaign that takes no more rows, where running the command again would not help. */
+  async #describeRefusal(campaign: Campaign): Promise<string | undefined> {
     const state = (await progressIfKnown(campaign))?.state ?? 'gone';
+    if (state === 'open') return undefined;
     const sent =
       this.accepted > 0 ? `Only ${counted(this.accepted, 'row was', 'rows were')} added.` : 'Nothing was sent.';
     const row = this.#stoppedAtLine === undefined ? 'some rows of this file' : `the row on line ${this.#stoppedAtLine}`;
