@@ -50,7 +50,7 @@ export class QueueFullError extends SheafError {
   override name = 'QueueFullError';
 }
 
-/** A campaign is unknown, is sealed, or exists with other options. Nothing was changed. */
+/** A campaign is unknown, is sealed, exists with other options, or cannot take an id. */
 export class CampaignError extends SheafError {
   override name = 'CampaignError';
 }

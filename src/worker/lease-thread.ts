@@ -13,7 +13,7 @@ import { type StoreSettings, TaskStore } from '../store/task-store.js';
 /** A task whose lease is to be renewed. */
 export interface LeasedTask {
   name: string;
-  /** As in `Membership`. */
+  /** The `sharedSerial` of its `Reporter`. */
   seenSerial: Float64Array;
 }
 

@@ -238,7 +238,7 @@ function M.page(from, before, count, room)
 end
 
 -- The position that follows a member, of which `length` is the position.
-function M.after(member, length)
+local function positionAfter(member, length)
   return member:sub(1, length) .. LAST
 end
 
@@ -272,7 +272,7 @@ end
 local function peek(cursor, room)
   local member, lane = cursor.members[cursor.at], cursor.lane
   if member or cursor.left <= 0 then return member end
-  local from = cursor.last and M.after(cursor.last, #lane + M.STAMP_LENGTH) or lane
+  local from = cursor.last and positionAfter(cursor.last, #lane + M.STAMP_LENGTH) or lane
   local count = math.min(cursor.expected, cursor.left)
   cursor.members, cursor.at = M.page(from, lane .. LAST, count, cursor.bytes <= room and format.NEVER or room), 1
   if not cursor.members[1] then
@@ -327,7 +327,7 @@ end
 
 function M.close(cursor)
   if not cursor.last then return end
-  local from, before = '[' .. cursor.lane, '(' .. M.after(cursor.last, #cursor.lane + M.STAMP_LENGTH)
+  local from, before = '[' .. cursor.lane, '(' .. positionAfter(cursor.last, #cursor.lane + M.STAMP_LENGTH)
   call('ZREMRANGEBYLEX', keys.parked, from, before)
   if meta.packs > 0 then meta.packs = meta.packs - call('ZREMRANGEBYLEX', keys.packs, from, before) end
 end

@@ -157,7 +157,7 @@ function M.settled(id)
 end
 
 -- Reads what a mark in a take's text says of the request that follows it.
-function M.parseMark(mark)
+local function parseMark(mark)
   local serial, readyAt, offset, tag = mark:match('^(%d+)-(%d+),?(%d*),?(.*)')
   if not serial then return parked.parse(mark) end
   return {
@@ -178,7 +178,7 @@ function M.requestsIn(pieces)
         requests[#requests + 1] = setmetatable({ line = text, serial = serial, index = #requests }, mark)
         serial = serial + 1
       elseif text:sub(1, 1) ~= format.BATCH_MARK then
-        mark = { __index = M.parseMark(text) }
+        mark = { __index = parseMark(text) }
         serial = mark.__index.serial
       end
     end

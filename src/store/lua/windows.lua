@@ -26,7 +26,7 @@ local function leavesAt(startAt, windowMs)
 end
 
 -- When `count` more fit in one window.
-function M.fitsAt(log, rate, count)
+local function whenFits(log, rate, count)
   local room = rate.count - count
   if room < 0 then return format.NEVER end
   for i = #log - 1, 1, -2 do
@@ -38,7 +38,7 @@ function M.fitsAt(log, rate, count)
 end
 
 -- How much of one window is used at a time that is not in the past.
-function M.usedAt(log, rate, at)
+local function countUsed(log, rate, at)
   local used = 0
   for i = #log - 1, 1, -2 do
     if leavesAt(log[i], rate.windowMs) <= at then break end
@@ -53,8 +53,8 @@ function M.describe(meter, rates)
   for _, measure in ipairs({ 'requests', 'batches' }) do
     local log = meter[measure]
     for _, rate in ipairs(rates[measure] or {}) do
-      local used = M.usedAt(log, rate, task.now)
-      local freeAt = used > 0 and M.fitsAt(log, rate, math.max(rate.count - used, 0) + 1) or nil
+      local used = countUsed(log, rate, task.now)
+      local freeAt = used > 0 and whenFits(log, rate, math.max(rate.count - used, 0) + 1) or nil
       local window = { of = measure, rate = rate, used = used, freeInMs = freeAt and freeAt - task.now }
       described[#described + 1] = cjson.encode(window)
     end
@@ -70,7 +70,7 @@ function M.startsAt(checks, requests, batches, aboveMs)
       for _, rate in ipairs(list) do
         local count = measure == 'requests' and requests or batches
         if not aboveMs or rate.windowMs > aboveMs then
-          at = math.max(at, M.fitsAt(check.meter[measure], rate, count))
+          at = math.max(at, whenFits(check.meter[measure], rate, count))
         end
       end
     end
@@ -83,7 +83,7 @@ function M.freeAt(checks, at)
   local free = format.NEVER
   for _, check in ipairs(checks) do
     for _, rate in ipairs(check.rates.requests or {}) do
-      free = math.min(free, rate.count - M.usedAt(check.meter.requests, rate, at))
+      free = math.min(free, rate.count - countUsed(check.meter.requests, rate, at))
     end
   end
   return free
@@ -107,7 +107,7 @@ end
 local function isWasteful(checks, wanted, free, wholeAt)
   for _, check in ipairs(checks) do
     for _, rate in ipairs(check.rates.requests or {}) do
-      local isHolding = M.fitsAt(check.meter.requests, rate, wanted) > task.now
+      local isHolding = whenFits(check.meter.requests, rate, wanted) > task.now
       if isHolding and free * (wholeAt - task.now) > MOST_WASTE * rate.count * rate.windowMs then return true end
     end
   end
