@@ -198,12 +198,13 @@ async function untilQuiet(app: App, operator: Operator, isFinal: (letter: DeadLe
   const names = Object.keys(SHARES);
   const openIn = ({ waiting, delayed, running }: TaskStats): number => waiting + delayed + running;
   let last = { open: -1, atMs: 0 };
-  for (;;) {
+  for (let isDraining = true; ; ) {
     await operator.replayAll();
-    // Letters come first: a correction moves a request from there to the buffer.
-    const doubtful = (await readDeadLetters(app)).filter((letter) => !isFinal(letter)).length;
+    // Letters come first: a correction moves a request from there to the buffer. But reading them all slows a drain.
+    const doubtful: number = isDraining ? 1 : (await readDeadLetters(app)).filter((letter) => !isFinal(letter)).length;
     const stats = await Promise.all(names.map((name) => app.taskNamed(name).stats()));
     const open = stats.reduce((sum, task) => sum + openIn(task), doubtful);
+    isDraining = open > doubtful;
     if (open !== last.open) last = { open, atMs: nowMs() };
     else if (open === 0 || nowMs() - last.atMs > STUCK_MS) {
       return stats.flatMap((task, at) => (openIn(task) === 0 ? [] : `${names[at]} ${JSON.stringify(task)}`));
