@@ -12,7 +12,7 @@ interface Version extends Span {
 
 /** Every request that was sent with a collapse key. */
 export class Versions {
-  readonly #byNumber = new Map<number, { version: Version; ofKey: Version[] }>();
+  readonly #byNumber = new Map<number, { version: Version; ofKey: Version[]; at: number }>();
 
   constructor(private readonly evidence: Evidence) {
     const byKey = new Map<string, Version[]>();
@@ -25,9 +25,9 @@ export class Versions {
         const key = collapseKeyOf(task, number);
         if (key === undefined) continue;
         const [version, ofKey] = [{ number, accepted, fromMs: sent.fromMs, toMs }, byKey.get(`${task} ${key}`) ?? []];
-        ofKey.push(version);
+        const at = ofKey.push(version) - 1;
         byKey.set(`${task} ${key}`, ofKey);
-        this.#byNumber.set(number, { version, ofKey });
+        this.#byNumber.set(number, { version, ofKey, at });
       }
     }
   }
@@ -39,7 +39,7 @@ export class Versions {
   /** Whether another version may have been accepted after this one. The last of a key must end in some other way. */
   mayBeReplaced(number: number): boolean {
     const { version, ofKey } = this.#byNumber.get(number) ?? {};
-    return !!version && !!ofKey?.some((other) => other !== version && !isBefore(other, version));
+    return !!version && !!ofKey?.findLast((other) => other !== version && !isBefore(other, version));
   }
 
   /** The starts and retries of a version, in a batch that was asked for when Redis surely had a later one. */
@@ -47,12 +47,17 @@ export class Versions {
     const { journal, takes, rollbacks } = this.evidence;
     return journal.started.flatMap(({ task, batch, numbers, atMs }) =>
       numbers.flatMap((number) => {
-        const { version, ofKey } = this.#byNumber.get(number) ?? {};
+        const { version, ofKey = [], at = 0 } = this.#byNumber.get(number) ?? {};
         if (!version) return [];
         const askedAtMs = takes.askedAtMs(task, batch);
-        const later = ofKey?.find(
-          (other) => isBefore(version, other) && other.toMs < askedAtMs && !mayBeUndoneBy(atMs, other, rollbacks),
-        );
+        // Versions are listed in the order in which Redis confirmed them.
+        let end = at;
+        while ((ofKey[end]?.accepted.sent.toMs ?? Infinity) < askedAtMs) end++;
+        const later = ofKey
+          .slice(at, end)
+          .find(
+            (other) => isBefore(version, other) && other.toMs < askedAtMs && !mayBeUndoneBy(atMs, other, rollbacks),
+          );
         if (!later) return [];
         return `request ${number} of ${task} was taken ${Math.round(askedAtMs - later.toMs)} ms after ${later.number} came`;
       }),
