@@ -168,6 +168,7 @@ export const META = {
   marks: { hasMarks: 'key-marks is not empty' },
   purge: { purgedUpTo: 'no purge is about a higher serial' },
   take: {
+    carefulFor: 'so many requests are still to be partitioned in small takes, since a worker died with a large one',
     sharedUntil: 'a shared limit has no room before this',
     sharedRank: 'for a batch of this rank, or a less urgent one',
     sharedBy: 'the name of that limit',

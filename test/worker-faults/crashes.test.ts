@@ -119,6 +119,16 @@ describe('requests whose partitioning two workers died in', () => {
     return task;
   }
 
+  test('are few, however large the first take was', async () => {
+    await makeSuspects(1_000);
+    const other = await startWitness(redis, { flushEvery: 300, groupBy: () => 'key', acksLate: true }, echo, {
+      lease: 1,
+    });
+    await expect.poll(() => other.values().length).toBe(900);
+    // With acksLate, a handler gets each suspect alone.
+    expect(other.sizes().filter((size) => size === 1)).toHaveLength(100);
+  });
+
   test('keep their place before later ones', async () => {
     const task = await makeSuspects(5);
     await sendAll(task, range(5, 5));

@@ -52,7 +52,12 @@ end
 local function saveBlock(name)
   local block = blocks[name]
   if #block.left > 0 then
-    writeBlock(name, block.count - #block.left, block.base, block.log .. table.concat(block.left))
+    writeBlock(
+      name,
+      next(block.serials) and block.count - #block.left or 0,
+      block.base,
+      block.log .. table.concat(block.left)
+    )
   end
   blocks[name] = nil
 end

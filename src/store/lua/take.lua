@@ -22,6 +22,9 @@ local call, meta = redis.call, task.meta
 local TAKE_COUNT, TAKE_BYTES = 1000, 1000000
 -- Each take that is partitioned rewrites the record of every key in it, so a large one costs less for each request.
 local PARTITION_COUNT, PARTITION_BYTES, PARTITION_LANES = 12000, 2000000, 200
+-- The requests of a lost one are partitioned again in takes of this size. A second death makes suspects of a whole
+-- take, and each suspect then has to go alone.
+local CAREFUL_COUNT = 100
 -- How often a worker looks while it waits for something that wakes nobody.
 local POLL_MS = 100
 -- A `groupBy` that never returns must not take every worker in turn.
@@ -30,8 +33,10 @@ local MOST_STALLS = 2
 local ASK_AGAIN_MS = 4000
 
 local function takeToPartition(id, rule, worker)
-  local out, reading = { format.BATCH_MARK .. 'count' }, buffers.open(meta, worker, PARTITION_COUNT)
-  local count = buffers.read(reading, out, PARTITION_COUNT, PARTITION_BYTES, PARTITION_LANES)
+  local most = meta.carefulFor > 0 and CAREFUL_COUNT or PARTITION_COUNT
+  local out, reading = { format.BATCH_MARK .. 'count' }, buffers.open(meta, worker, most)
+  local count = buffers.read(reading, out, most, PARTITION_BYTES, PARTITION_LANES)
+  if meta.carefulFor > 0 then meta.carefulFor = meta.carefulFor - count end
   local oldest = buffers.close(reading)
   meta.partitionLastRank = buffers.lastRank(reading)
   return count > 0 and takes.open({ id = id, out = out, count = count, oldest = oldest, isPartition = true }, rule)
@@ -237,8 +242,9 @@ function M.recover(args)
   for index in pairs(takes.settled(id)) do
     settled[#settled + 1] = index
   end
-  local alone = tonumber(call('HGET', state, 'alone'))
-  return { take = takes.toReply(id, takes.summary(id)), settled = settled, alone = alone, isStalled = isStalled }
+  local take, alone = takes.summary(id), tonumber(call('HGET', state, 'alone'))
+  if id == meta.partition and not isStalled then meta.carefulFor = math.max(meta.carefulFor, 0) + take.count end
+  return { take = takes.toReply(id, take), settled = settled, alone = alone, isStalled = isStalled }
 end
 
 return M
