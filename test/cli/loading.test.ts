@@ -36,7 +36,8 @@ const load = (files, type = 'module', entry = Object.keys(files)[0]) =>
 async function shownBy(...args) {
   const { code, stderr } = await load(...args);
   expect(code, stderr).toBe(0);
-  return JSON.parse(stderr);
+  // From version 22, Node first tries TypeScript by itself, and may warn of that.
+  return JSON.parse(stderr.replace(/^\((node:\d+\)|Use `node).*\n/gm, ''));
 }
 
 describe.each(['module', 'commonjs'])('-A in a project of type "%s"', (type) => {
