@@ -41,11 +41,7 @@ local function append(tag, count, text, readyAt, firstId, list)
   local isPlain = tag == format.PLAIN_TAG
   local serial = lanes.append(isPlain and meta or lanes.get(format.MAIN_BUFFER, tag), count, text, readyAt)
   if not list then return ids.addRun(firstId, count, serial, isPlain and '' or tag) end
-  local places, spelling = {}, isPlain and '%016d' or tag .. '%016d'
-  for i, id in ipairs(list) do
-    places[2 * i - 1], places[2 * i] = id, string.format(spelling, serial + i - 1)
-  end
-  ids.place(places)
+  ids.placeRun(list, isPlain and '' or tag, serial)
 end
 
 -- Another system may send one id twice, and expect both to run. An id names one request here, so the second gets its
@@ -69,7 +65,8 @@ local function findRepeats(list, run, isOwn, campaign)
   elseif not run.isKnown then
     areTaken = outcomes.markTaken(list, campaign and ids.findAll(list) or claims.areTaken(list), campaign)
   end
-  for i, id in ipairs(list) do
+  for i = 1, #list do
+    local id = list[i]
     if isSeen[id] then areTaken[i] = true end
     isSeen[id], hasRepeat = true, hasRepeat or areTaken[i]
   end

@@ -19,7 +19,7 @@ local task = require('task')
 local M = {}
 local call, meta = redis.call, task.meta
 
-local DOT, SLASH = 46, 47
+local DOT, SLASH, ZERO = 46, 47, 48
 
 local blocks = {}
 
@@ -114,6 +114,17 @@ function M.place(values)
   bulk.write('HSET', keys.places, values)
 end
 
+-- Places ids whose serials are consecutive, each after the same text. Ten share the slow work of spelling a number.
+function M.placeRun(list, start, serial)
+  local values, char, tens = {}, string.char, nil
+  for i = 1, #list do
+    local ones = serial % 10
+    if ones == 0 or not tens then tens = start .. string.format('%015d', (serial - ones) / 10) end
+    values[2 * i - 1], values[2 * i], serial = list[i], tens .. char(ZERO + ones), serial + 1
+  end
+  M.place(values)
+end
+
 local function inStream(serial, tag)
   return { serial = serial, tag = tag ~= '' and tag or format.PLAIN_TAG }
 end
@@ -138,10 +149,10 @@ function M.find(id)
 end
 
 function M.findAll(list)
-  local places = bulk.read('HMGET', keys.places, list)
-  for i, id in ipairs(list) do
+  local places, byte = bulk.read('HMGET', keys.places, list), string.byte
+  for i = 1, #list do
     -- Most ids that are looked up in bulk are new, and lack the dot of one that is in a block.
-    if places[i] or id:byte(-3) == DOT then places[i] = toPlace(id, places[i]) end
+    if places[i] or byte(list[i], -3) == DOT then places[i] = toPlace(list[i], places[i]) end
   end
   return places
 end

@@ -176,19 +176,19 @@ end
 -- Parks a run of new requests that become ready together, after now, in a lane of the task's own buffer. `list` has
 -- their ids, unless Sheaf made them.
 function M.delay(tag, count, text, list, readyAt, wait)
-  local lane, serial, members, places = M.get(format.MAIN_BUFFER, tag), task.serials(count), {}, {}
+  local lane, serial, members, restIds = M.get(format.MAIN_BUFFER, tag), task.serials(count), {}, {}
   local first = { lane = M.nameOf(lane), readyAt = readyAt, serial = serial, offset = meta.clockOffset, wait = wait }
   local packed, offset = parked.addPacks(first, text, count)
-  if packed > 0 and not list then ids.addRun((line.header(text)), packed, serial, tag .. bulk.digits(readyAt)) end
-  local rest, markEnd = packed < count and line.split(text:sub(offset + 1)), parked.markEnd(first)
-  for i = list and 1 or packed + 1, count do
-    local position = parked.position(first.lane, readyAt, serial + i - 1)
-    bulk.addPair(places, list and list[i] or line.header(rest[i - packed]), position)
-    if i > packed then members[i - packed] = position .. markEnd .. rest[i - packed] end
+  local rest, markEnd = packed < count and line.split(text:sub(offset + 1)) or {}, parked.markEnd(first)
+  for i, own in ipairs(rest) do
+    members[i] = parked.position(first.lane, readyAt, serial + packed + i - 1) .. markEnd .. own
+    restIds[i] = line.header(own)
   end
+  local time = bulk.digits(readyAt)
+  if packed > 0 and not list then ids.addRun((line.header(text)), packed, serial, tag .. time) end
+  ids.placeRun(list or restIds, first.lane .. time, list and serial or serial + packed)
   M.noteChange(lane, countIn(lane, first))
   parked.add(members)
-  ids.place(places)
 end
 
 -- Removes a member that `parked.parse` has read.

@@ -31,10 +31,11 @@ end
 
 -- The id of each line. It copies no payload, which costs Lua a hash of every byte.
 function M.ids(text)
-  local list, from = {}, 0
+  local list, count, from, find, sub = {}, 0, 0, string.find, string.sub
   repeat
-    list[#list + 1] = text:match('^[^\t]*', from + 1)
-    from = text:find('\n', from + 1, true)
+    local idEnd = find(text, '\t', from + 1, true)
+    count = count + 1
+    list[count], from = sub(text, from + 1, idEnd - 1), find(text, '\n', idEnd, true)
   until not from
   return list
 end

@@ -117,6 +117,7 @@ function M.markTaken(list, taken, campaign)
     end
     return taken
   end
+  if campaign.succeeded + campaign.failed + campaign.revoked == 0 then return taken end
   local fields, from = {}, #campaign.name + 2
   for i = 1, #list do
     fields[i] = list[i]:sub(from)
