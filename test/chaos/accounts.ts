@@ -305,17 +305,20 @@ function mayBeNewAgain({ sent, sentAgain }: Accepted, { rollbacks }: Evidence): 
 function findOverlaps(evidence: Evidence): Pick<Accounts, 'overlaps' | 'excusedOverlaps'> {
   const { locked, unlocked } = evidence.journal;
   const endOf = new Map(unlocked.map(({ pid, batch, atMs }) => [`${pid} ${batch}`, atMs]));
-  const holders = new Map<string, { pid: number; toMs: number }[]>();
+  // A tick that was declared lost lets the next one fire. It may still come back, and then run on any worker.
+  const lostIds = new Set<unknown>(evidence.journal.declaredLost.map(({ id }) => id));
+  const holders = new Map<string, { pid: number; toMs: number; tickId?: string }[]>();
   const found = { overlaps: [] as string[], excusedOverlaps: 0 };
-  for (const { pid, batch, lock, atMs } of locked.toSorted((a, b) => a.atMs - b.atMs)) {
+  for (const { pid, batch, lock, atMs, tickId } of locked.toSorted((a, b) => a.atMs - b.atMs)) {
     const others = (holders.get(lock) ?? []).filter(({ toMs }) => toMs > atMs);
     for (const other of others) {
-      if ([pid, other.pid].some((either) => mayHaveLostLease(either, atMs, evidence))) found.excusedOverlaps++;
+      const wasAway = [pid, other.pid].some((either) => mayHaveLostLease(either, atMs, evidence));
+      if (wasAway || lostIds.has(tickId) || lostIds.has(other.tickId)) found.excusedOverlaps++;
       else found.overlaps.push(lock);
     }
     // A batch that never ended ran until its worker was ended.
     const toMs = endOf.get(`${pid} ${batch}`) ?? evidence.endedAtMs.get(pid) ?? atMs;
-    holders.set(lock, [...others, { pid, toMs }]);
+    holders.set(lock, [...others, { pid, toMs, tickId }]);
   }
   return found;
 }

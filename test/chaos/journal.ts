@@ -34,8 +34,11 @@ interface Entries {
   declaredLost: { id: string };
   /** A checkpoint confirmed that these have succeeded. */
   checkpointed: Span & { numbers: number[] };
-  /** A batch that must run alone began. `lock` names the task and the key, and `batch` is a count of this process. */
-  locked: { atMs: number; batch: number; lock: string };
+  /**
+   * A batch that must run alone began. `lock` names the task and the key, and `batch` is a count of this process.
+   * A schedule's tick also has the id of its request.
+   */
+  locked: { atMs: number; batch: number; lock: string; tickId?: string };
   unlocked: { atMs: number; batch: number };
   /** A schedule's tick ran. */
   tick: { schedule: string; scheduledAt: number };

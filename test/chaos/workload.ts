@@ -107,9 +107,9 @@ export function defineWorkload(app: App, { version, acksLate, failures, speeds }
   };
 
   let lockCount = 0;
-  const alone = async (lock: string, run: () => Promise<void>): Promise<void> => {
+  const alone = async (lock: string, run: () => Promise<void>, tickId?: string): Promise<void> => {
     const batch = lockCount++;
-    note('locked', { atMs: nowMs(), batch, lock });
+    note('locked', { atMs: nowMs(), batch, lock, tickId });
     await run();
     note('unlocked', { atMs: nowMs(), batch });
   };
@@ -198,7 +198,7 @@ export function defineWorkload(app: App, { version, acksLate, failures, speeds }
     const { schedule, scheduledAt } = this.request.headers;
     note('tick', { schedule: String(schedule), scheduledAt: Number(scheduledAt) });
     // It outlasts the time to its next tick.
-    if (schedule === 'skipping') await alone('the skipping schedule', () => sleep(400));
+    if (schedule === 'skipping') await alone('the skipping schedule', () => sleep(400), this.request.id);
   });
   app.schedule('every', { task: tick, every: 0.25 });
   app.schedule('cron', { task: tick, cron });
