@@ -14,8 +14,7 @@ interface Ran {
 }
 
 /** One entry of a task's reports. */
-type Report =
-  { keptSerial: number; ran: Ran } | { resent: { firstSerial: number; lastSerial: number; sentAtMs: number } };
+type Report = { keptSerial: number; ran: Ran } | { resent: { firstSerial: number; lastSerial: number; lagMs: number } };
 
 /** The requests of one task that a worker has run. It takes a bit for each, until all older ones have ended. */
 export class RunLog {
@@ -68,9 +67,10 @@ export function readReports(texts: readonly string[]): (request: Envelope) => bo
   const ranUpToMs = Math.max(0, ...reports.map((report) => ('ran' in report ? report.ran.upToMs : 0)));
   const tests = reports.map((report): ((request: Envelope) => boolean) => {
     if ('resent' in report) {
-      // The lost copy can have run only if some worker ran a request that was ready after it was sent.
-      const { firstSerial, lastSerial, sentAtMs } = report.resent;
-      return ({ serial }) => ranUpToMs >= sentAtMs && serial >= firstSerial && serial <= lastSerial;
+      // The lost copy can have run only if some worker ran a request that was ready no earlier than that copy.
+      const { firstSerial, lastSerial, lagMs } = report.resent;
+      return ({ serial, origin }) =>
+        ranUpToMs >= origin.readyAtMs - lagMs && serial >= firstSerial && serial <= lastSerial;
     }
     const { keptSerial, ran } = report;
     const pages = new Map(Object.entries(ran.pages).map(([number, hex]) => [Number(number), Buffer.from(hex, 'hex')]));

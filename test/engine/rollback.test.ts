@@ -1,6 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
+import { poll } from '../../dist/store/scripts.js';
 import { gate, makeApp, range, recorder, sendAll, startWorker } from '../support/harness.js';
+import { runScript } from '../support/scripts.js';
 import { ownSentinel } from '../support/sentinel.js';
 import { ownProxy, ownRedis } from '../support/servers.js';
 import { caller, EMPTY, echo, outcomes } from '../worker-faults/stage.js';
@@ -457,6 +459,27 @@ describe('a batch that runs while Redis goes back', () => {
     await results[0].get();
     await untilEmpty(task);
   });
+});
+
+test('a delayed call that Redis lost after a worker ran it does not run again, and what had not run does', async () => {
+  const redis = await ownRedis();
+  const proxy = await ownProxy(redis);
+  const worker = await startTask(redis, { flushEvery: 1 });
+  const task = makeApp(proxy, { sendTimeout: 60 }).taskNamed('task');
+  await task.applyAsync(['tomorrow'], { countdown: 86_400 });
+  await redis.client.save();
+  const dropped = proxy.dropReply('enqueue-runs', 'refuse');
+  const sending = task.delayMany([2, 5], (countdown) => ({ args: [countdown], countdown }));
+  await dropped;
+  await expect.poll(() => worker.task.stats()).toMatchObject({ delayed: 2, waiting: 0, running: 0 });
+  await crash(redis);
+  proxy.restore();
+  const group = await sending;
+  // Any worker's housekeeping may come before the new copies are due.
+  const sweep = () => runScript(redis, poll, { worker: 'another', lastNumber: 0, held: [] });
+  await expect.poll(() => sweep().then(() => group.progress())).toMatchObject({ pending: 0 });
+  expect(worker.values()).toEqual([2, 5]);
+  expect(await outcomes(group)).toEqual(['WorkerLostError', undefined]);
 });
 
 test('a call that Redis lost after a worker ran it does not run again, though its resend is slow to arrive', async () => {

@@ -115,11 +115,12 @@ function M.report(args)
 end
 
 -- Notes that the requests just admitted were sent before, at `sentAt`. Redis may have stored that copy and lost it with
--- its receipt, and then a worker may have run it.
+-- its receipt, and then a worker may have run it. Each request of that copy was ready `lagMs` earlier at most, so the
+-- report matters to those that are delayed by up to that much too.
 function M.noteResend(firstSerial, sentAt)
   if (meta.era > 0 and meta.eraAt < sentAt) or firstSerial > meta.lastSerial then return end
-  local json = '{"resent":{"firstSerial":%d,"lastSerial":%d,"sentAtMs":%d}}'
-  addReport(json:format(firstSerial, meta.lastSerial, sentAt), task.now)
+  local json, lagMs = '{"resent":{"firstSerial":%d,"lastSerial":%d,"lagMs":%d}}', math.max(task.now - sentAt, 0)
+  addReport(json:format(firstSerial, meta.lastSerial, lagMs), task.now + lagMs)
 end
 
 function M.reports()
@@ -151,7 +152,7 @@ function M.mayHaveRun(serial, readyAt)
     if serial <= report.keptSerial and (readyAt < ran.endedBeforeMs or hasBit(ran.pages, serial)) then return true end
   end
   for _, resent in ipairs(decoded.resent) do
-    if decoded.ranUpTo >= resent.sentAtMs and serial >= resent.firstSerial and serial <= resent.lastSerial then
+    if decoded.ranUpTo >= readyAt - resent.lagMs and serial >= resent.firstSerial and serial <= resent.lastSerial then
       return true
     end
   end
