@@ -1,4 +1,5 @@
 // Sets what Redis says at the end against what was sent, what was steered and what handlers noted.
+import PQueue from 'p-queue';
 import type { CampaignSummary, DeadLetter, Result } from 'sheaf';
 import type { ChaosCampaign } from './campaign.js';
 import { type Callback, type CampaignAccounts, settleCampaigns } from './campaign-accounts.js';
@@ -145,11 +146,14 @@ export async function settleAccounts(evidence: Evidence): Promise<Accounts> {
   };
   const examples: string[] = [];
   const duplicated: string[] = [];
-  for (const accepted of evidence.accepted) {
+  const resultsOf = await new PQueue({ concurrency: 50 }).addAll(
+    evidence.accepted.map((accepted) => () => accepted.read(knownIds)),
+  );
+  for (const [at, accepted] of evidence.accepted.entries()) {
     if (!mayBeNewAgain(accepted, evidence)) counts.idsAcceptedTwice += accepted.sentAgain?.accepted ?? 0;
     const ownFates = { ...NO_FATES };
     if (accepted.campaign) campaignFates.set(accepted.campaign, ownFates);
-    for (const [offset, result] of (await accepted.read(knownIds)).entries()) {
+    for (const [offset, result] of (resultsOf[at] ?? []).entries()) {
       const number = accepted.firstNumber + offset;
       const runs = runsOf.get(number) ?? [];
       const request = {
