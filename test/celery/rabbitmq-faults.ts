@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import fc from 'fast-check';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
-import { baseOf, keysOf, range, testPrefix } from '../support/harness.js';
+import { baseOf, gate, keysOf, range, startWorker, testPrefix } from '../support/harness.js';
 import { makeFleet, messageCount } from './fleet.js';
 import { basic, message, numbered, proxyTo, proxyToRabbit } from './support.js';
 
@@ -243,6 +243,22 @@ export function describeRabbitFaults(servers) {
     const task = await serveEcho();
     await expectOnce(task, 1);
     expect(await task.deadLetters.get('deep')).toMatchObject({ error: { name: 'DecodeError' } });
+  });
+
+  test('a worker that has lost RabbitMQ does not keep a step from the others', async () => {
+    const [queue, proxy] = [`${testPrefix()}-next`, await proxyToRabbit(rabbit)];
+    await servers.declare(queue);
+    const held = gate();
+    const app = servers.app({ broker: proxy.url });
+    const task = app.task('echo', {}, () => held.opened);
+    await startWorker(app);
+    await servers.push(message({ body: JSON.stringify([[], {}, { chain: [{ task: 'next', options: { queue } }] }]) }));
+    await expect.poll(() => task.stats()).toMatchObject({ running: 1 });
+    proxy.refuse();
+    held.open();
+    await expect.poll(() => task.stats()).toMatchObject({ running: 0 });
+    await serveEcho();
+    await expect.poll(() => servers.queued(queue)).toBe(1);
   });
 
   test('a step is sent once if its worker vanishes as it lets the step through', async () => {

@@ -75,6 +75,8 @@ function M.nextPage(args)
   local messages = stamp and call('LRANGE', list, '0', count - 1) or firstMessages(list)
   if args.ofCallbacks then meta.hasCallbacks = math.min(#messages, 1) end
   if #messages == 0 then return {} end
+  -- Reading a page again does not lengthen the turn, or a worker that cannot deliver it would keep it for ever.
+  if stamp and holder == args.worker then return { stamp = stamp, messages = messages } end
   stamp = stamp or string.format('%d', task.micros)
   local turn = { 'stamp', stamp, 'count', #messages, 'worker', args.worker, 'turnEnd', task.now + TURN_MS }
   call('HSET', page, unpack(turn))
