@@ -209,7 +209,11 @@ function M.later(lane, from, later)
   if M.count(lane, from) <= later then return nil end
   local firstRank = call('ZLEXCOUNT', keys.parked, '-', '(' .. from)
   if meta.packs == 0 then return atRank(firstRank + later) end
-  local low, high = 0, math.min(later, call('ZLEXCOUNT', keys.parked, '[' .. from, '(' .. lane .. LAST) - 1)
+  -- It has the lowest rank if only packs come before it, and the highest if all single requests do.
+  local members = call('ZLEXCOUNT', keys.parked, '[' .. from, '(' .. lane .. LAST)
+  local singles = members - call('ZLEXCOUNT', keys.packs, '[' .. from, '(' .. lane .. LAST)
+  local low = math.floor(later / format.PACK_COUNT)
+  local high = math.min(later, members - 1, low + singles)
   while low < high do
     local middle = math.ceil((low + high) / 2)
     local parsed = atRank(firstRank + middle)
