@@ -3,7 +3,10 @@ import { defineConfig } from 'vitest/config';
 import { BaseSequencer, type TestSpecification } from 'vitest/node';
 
 /** What `npm run test:slow` runs, and `npm test` leaves out: long runs, and tests that need more than Node and Redis. */
-const SLOW = ['test/{package,chaos,celery,dashboard,examples}/**/*.test.ts', 'test/worker-faults/idle-size.test.ts'];
+const SLOW = [
+  'test/{package,chaos,celery,dashboard,examples,docs,setup}/**/*.test.ts',
+  'test/worker-faults/idle-size.test.ts',
+];
 
 /** The files that take longest, and then those that take longer than most. */
 const LONG_FILES = [
