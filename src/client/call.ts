@@ -49,11 +49,24 @@ export interface Call<Args extends unknown[] = unknown[]> extends CallOptions {
   args: Args;
 }
 
-/** A request that is ready to send. */
-export interface Prepared extends Outgoing {
-  readonly ignoreResult?: boolean;
-  /** The line has only its hash. */
-  readonly collapseKey?: string;
+/**
+ * A request that is ready to send. It is a class because V8 soon makes object literals that wait for a reply in its old
+ * generation, where they keep every line alive until a full collection. That slows a bulk send by a quarter.
+ */
+export class Prepared implements Outgoing {
+  constructor(
+    readonly id: string,
+    readonly block: string | undefined,
+    readonly slot: number | undefined,
+    readonly flags: string,
+    readonly line: string,
+    readonly rank: number | undefined,
+    readonly delayMs?: number,
+    readonly dueAtMs?: number,
+    readonly ignoreResult?: boolean,
+    /** The line has only its hash. */
+    readonly collapseKey?: string,
+  ) {}
 }
 
 /** Accepts a request's full id, which may start with the name of a campaign. */
@@ -141,7 +154,7 @@ export class CallEncoder {
     const id = this.#ids.next();
     const { block, slot } = this.#ids;
     const flags = this.#flags;
-    return { id, block, slot, flags, rank: this.#rank, line: formatLine(id, flags, args, trace && { trace }) };
+    return new Prepared(id, block, slot, flags, formatLine(id, flags, args, trace && { trace }), this.#rank);
   }
 
   #withOptions(args: string, options: unknown, trace: Extras['trace']): Prepared {
@@ -176,7 +189,7 @@ export class CallEncoder {
     const id = ownId === undefined ? this.#ids.next() : this.#prefix + ownId;
     const line = formatLine(id, flags, args, Object.keys(extras).length > 0 ? extras : undefined);
     const { block, slot } = ownId === undefined ? this.#ids : ({} as Partial<IdSource>);
-    return { id, block, slot, flags, rank, line, delayMs: countdown, dueAtMs: eta, ignoreResult, collapseKey };
+    return new Prepared(id, block, slot, flags, line, rank, countdown, eta, ignoreResult, collapseKey);
   }
 }
 

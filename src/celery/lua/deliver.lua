@@ -12,6 +12,14 @@ local task = require('task')
 local M = {}
 local call = redis.call
 
+local function admitRun(run, room)
+  local handled, added, screened = admit.run(run, room)
+  for _, id in ipairs(screened and screened.renamed or {}) do
+    revokes.noteCopy(id)
+  end
+  return handled, added
+end
+
 -- Gives how many of a run's messages it dealt with, how many requests the backlog gained, and the fingerprint of the
 -- next message if the worker must check that one first.
 local function deliverRun(run, room, args)
@@ -23,12 +31,8 @@ local function deliverRun(run, room, args)
     if count == 1 and not isRepeat[1] then finish.refuse(run.lines, run.rejection.error, run.rejection.caller) end
     return count, 0, toCheck
   end
-  run.onRename = revokes.noteCopy
   local isRevoked = revokes.among(run.lines)
-  if not (toCheck or next(isRepeat) or next(isRevoked)) then
-    local handled, added = admit.run(run, room)
-    return handled, added
-  end
+  if not (toCheck or next(isRepeat) or next(isRevoked)) then return admitRun(run, room) end
 
   local lines, added = line.split(run.lines), 0
   for i = 1, count do
@@ -36,7 +40,7 @@ local function deliverRun(run, room, args)
       finish.publish(lines[i], finish.revoked(), args.resultMs)
     elseif not isRepeat[i] then
       if added >= room then return i - 1, added end
-      admit.run(setmetatable({ count = 1, lines = lines[i] }, { __index = run }), 1)
+      admitRun(setmetatable({ count = 1, lines = lines[i] }, { __index = run }), 1)
       added = added + 1
     end
   end

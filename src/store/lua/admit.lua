@@ -3,7 +3,6 @@
 -- totals and the wake.
 local backlog = require('backlog')
 local campaigns = require('campaigns')
-local claims = require('claims')
 local collapse = require('collapse')
 local finish = require('finish')
 local format = require('format')
@@ -12,12 +11,12 @@ local keyed = require('keyed')
 local lanes = require('lanes')
 local letters = require('letters')
 local line = require('line')
-local outcomes = require('outcomes')
 local parked = require('parked')
 local purge = require('purge')
 local receipts = require('receipts')
 local results = require('results')
 local rollback = require('rollback')
+local screen = require('screen')
 local select = require('select')
 local tags = require('tags')
 local task = require('task')
@@ -42,60 +41,6 @@ local function append(tag, count, text, readyAt, firstId, list)
   local serial = lanes.append(isPlain and meta or lanes.get(format.MAIN_BUFFER, tag), count, text, readyAt)
   if not list then return ids.addRun(firstId, count, serial, isPlain and '' or tag) end
   ids.placeRun(list, isPlain and '' or tag, serial)
-end
-
--- Another system may send one id twice, and expect both to run. An id names one request here, so the second gets its
--- own.
-local function rename(text, id)
-  local newId = string.format('%s#%d', id, task.serials(1))
-  return newId .. '\t' .. format.RENAMED .. text:sub(#id + 2), newId
-end
-
--- Whether an id is taken by a request that waits or runs outside a campaign, though it starts with that one's name.
-local function isOutsider(taken, campaign)
-  if type(taken) ~= 'table' then return false end
-  return tags.campaign(taken.tag or parked.parse(taken.position).lane) ~= campaign.number
-end
-
--- For each id, whether it is taken, also by one that is earlier in the list. Then whether any is.
-local function findRepeats(list, run, isOwn, campaign)
-  local areTaken, isSeen, hasRepeat = {}, {}, false
-  if not isOwn then
-    areTaken = ids.findAll(list)
-  elseif not run.isKnown then
-    areTaken = outcomes.markTaken(list, campaign and ids.findAll(list) or claims.areTaken(list), campaign)
-  end
-  for i = 1, #list do
-    local id = list[i]
-    if isSeen[id] then areTaken[i] = true end
-    isSeen[id], hasRepeat = true, hasRepeat or areTaken[i]
-  end
-  return areTaken, hasRepeat
-end
-
--- Checks a run whose ids Sheaf did not make. Gives the text and the ids that are let in, how many requests it dealt
--- with, the positions of the duplicates, and a refusal if that is why it stopped.
-local function screen(run, room, isOwn, campaign)
-  local list = line.ids(run.lines)
-  local areTaken, hasRepeat = findRepeats(list, run, isOwn, campaign)
-  if #list <= room and not hasRepeat then return run.lines, list, #list end
-
-  local lines, newLines, newIds, duplicates = line.split(run.lines), {}, {}, {}
-  for i, id in ipairs(list) do
-    local text, refusal = lines[i], campaign and isOutsider(areTaken[i], campaign) and 'idTaken' or nil
-    if areTaken[i] and isOwn and not refusal then
-      duplicates[#duplicates + 1] = i
-    elseif #newIds >= room or refusal then
-      return table.concat(newLines, '\n'), newIds, i - 1, duplicates, refusal
-    else
-      if areTaken[i] then
-        text, id = rename(text, id)
-        if run.onRename then run.onRename(id) end
-      end
-      newLines[#newLines + 1], newIds[#newIds + 1] = text, id
-    end
-  end
-  return table.concat(newLines, '\n'), newIds, #list, duplicates
 end
 
 -- Whether the latest request of a collapse key is yet to run, so that replacing it adds nothing to the backlog.
@@ -145,8 +90,8 @@ local function replace(run, collapseKey, id, tag, readyAt, wait)
   return old and 0 or 1
 end
 
--- Adds a run of requests, as far as `room` goes. Gives how many it dealt with, how many the backlog gained, the
--- positions of the duplicates, from 1, and a refusal if that is why it stopped.
+-- Adds a run of requests, as far as `room` goes. Gives how many it dealt with, how many the backlog gained, and
+-- what `screen` made of their ids, unless Sheaf made those.
 --
 -- A run is `count` `lines` whose ids are of one kind: own, foreign, or consecutive ones that Sheaf made. It is ready
 -- now, after `delayMs`, at `dueAtMs` on Redis's clock, or since `readyAt`. It may have the `rank` of a priority.
@@ -161,14 +106,14 @@ function M.run(run, room, campaign)
   if collapseKey and room < 1 and not (campaign and campaign.closesAs) and isReplaceable(collapseKey) then room = 1 end
   local isOwn = flags ~= '' and line.has(flags, format.OWN_ID)
   local text, count = run.lines, math.min(run.count, math.max(room, 0))
-  local list, handled, duplicates, refusal
+  local screened, list, handled = nil, nil, count
   if isOwn or (flags ~= '' and line.has(flags, format.FOREIGN_ID)) then
-    text, list, handled, duplicates, refusal = screen(run, room, isOwn, campaign)
-    count = #list
+    screened = screen.run(run, room, isOwn, campaign)
+    text, count, list, handled = screened.lines, #screened.ids, screened.ids, screened.handled
   elseif count < run.count then
     text = text:sub(1, line.fit(text, 0, count, format.NEVER) - 1)
   end
-  if count == 0 then return handled or 0, 0, duplicates, refusal end
+  if count == 0 then return handled, 0, screened end
 
   local rank = run.rank or campaign and campaign.rank or task.defaultRank()
   local tag = (campaign or rank ~= format.NORMAL) and tags.of(rank, campaign) or format.PLAIN_TAG
@@ -184,7 +129,7 @@ function M.run(run, room, campaign)
   if list then letters.supersede(list) end
   firstReadyAt, topRank = math.min(firstReadyAt, readyAt), math.min(topRank, rank)
   if not wake.isPending() then task.onExit(announce) end
-  return handled or count, added, duplicates, refusal
+  return handled, added, screened
 end
 
 -- How many more requests a limit on the backlog allows.
@@ -220,14 +165,15 @@ local function admitCall(args, isFirstCall, campaign)
   local admitRun = sentAt and meta.eraAt >= sentAt and runAfterRollback or M.run
   for _, run in ipairs(args.runs) do
     if args.resultMs then run.resultMs = args.resultMs end
-    local handled, added, duplicates, refusal = admitRun(run, room, campaign)
+    local handled, added, screened = admitRun(run, room, campaign)
+    local duplicates = screened and screened.duplicates
     for i = 1, duplicates and #duplicates or 0 do
       reply.duplicates = reply.duplicates or {}
       reply.duplicates[#reply.duplicates + 1] = total + duplicates[i] - 1
     end
     total, room, isWhole = total + handled, room - added, handled == run.count
     if not isWhole then
-      reply.refusal = isClosed or refusal
+      reply.refusal = isClosed or screened and screened.refusal
       break
     end
   end

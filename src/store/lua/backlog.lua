@@ -83,7 +83,7 @@ end
 local function uncounted(lane)
   if lane.nextDueAt > task.now then return 0 end
   local name = lanes.nameOf(lane)
-  return parked.count(name, firstUncounted(lane), parked.position(name, task.now + 1, 0))
+  return (parked.count(name, firstUncounted(lane), parked.position(name, task.now + 1, 0)))
 end
 
 -- All ready requests, in every lane. It leaves out those of lanes with a tag that fell due since a worker last looked.

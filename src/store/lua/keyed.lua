@@ -4,6 +4,7 @@
 --
 -- Most keys of a task with many keys hold one request. Those are left out of the sets of counts and sizes: under
 -- `flushEvery: 1` every buffer is full, and a request that fills `flushBytes` by itself can wait for the interval.
+local aging = require('aging')
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
@@ -98,7 +99,7 @@ end
 local function lookUpAgeAndRank(buffer)
   local age, top = format.NEVER, format.LOW
   if buffer.due > 0 then
-    age, top = parked.oldestAge(buffer.name .. format.PLAIN_TAG), format.NORMAL
+    age, top = aging.oldestIn(buffer.name .. format.PLAIN_TAG), format.NORMAL
   end
   for rank, ageAtRank in ipairs(buffer.others > 0 and turns.ages(buffer.name) or {}) do
     if ageAtRank < format.NEVER then

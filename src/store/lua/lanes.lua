@@ -5,6 +5,7 @@
 --
 -- A buffer's record is also its plain lane: `meta` for the task's own buffer, and one from `keyed` for a key. Any other
 -- lane has a `tag` and a record from `turns`, and counts in the `others` of its buffer unless it is set aside.
+local aging = require('aging')
 local bulk = require('bulk')
 local campaigns = require('campaigns')
 local format = require('format')
@@ -17,6 +18,7 @@ local stream = require('stream')
 local tags = require('tags')
 local task = require('task')
 local turns = require('turns')
+local unpark = require('unpark')
 
 local M = {}
 local meta = task.meta
@@ -91,7 +93,7 @@ end
 function M.countAsReady(lane, request)
   lane.due, lane.dueBytes = lane.due + request.count, lane.dueBytes + request.size
   meta.arrivedAt = math.max(meta.arrivedAt, request.readyAt)
-  parked.noteAge(request)
+  aging.note(request)
   return request.age
 end
 
@@ -147,7 +149,7 @@ function M.push(runs, members)
       if not isKeyed then
         readyAge = math.min(readyAge, countIn(lane, parked.parse(member)))
       elseif idAt > length + 2 then
-        parked.noteAge(parked.parse(member))
+        aging.note(parked.parse(member))
       end
     end
     if isKeyed then
@@ -196,7 +198,7 @@ function M.removeParked(request)
   local lane = M.get(tags.split(request.lane))
   parked.remove(request)
   if isCounted(lane, request) then
-    parked.forgetAge(request)
+    aging.forget(request)
     lane.due, lane.dueBytes = lane.due - request.count, lane.dueBytes - request.size
   end
   M.noteChange(lane)
@@ -249,7 +251,7 @@ end
 function M.oldest()
   local member = meta.due > 0 and parked.first(format.MAIN_LANE)
   local readyAt = math.min(stream.oldestAt(meta), member and parked.parse(member).readyAt or format.NEVER)
-  return readyAt, math.min(readyAt, parked.oldestRetryAge(format.MAIN_LANE))
+  return readyAt, math.min(readyAt, aging.oldestRetry(format.MAIN_LANE))
 end
 
 -- Starts reading about `expected` requests from a lane. The cursor must be closed.
@@ -257,7 +259,7 @@ function M.open(lane, consumer, expected)
   return {
     lane = lane,
     stream = (lane == meta or lane.streamed > 0) and stream.open(lane, consumer, expected),
-    parked = lane.due > 0 and parked.open(M.nameOf(lane), lane.due, lane.dueBytes, expected),
+    parked = lane.due > 0 and unpark.open(M.nameOf(lane), lane.due, lane.dueBytes, expected),
   }
 end
 
@@ -266,11 +268,11 @@ local function merge(cursor, out, mostCount, mostBytes, isFirst)
   repeat
     local room = mostBytes - bytes
     local streamAt, streamSerial = stream.next(cursor.stream, room)
-    local parkedAt, parkedSerial = parked.next(cursor.parked, room)
+    local parkedAt, parkedSerial = unpark.next(cursor.parked, room)
     local more, moreBytes
     if parkedAt < streamAt or (parkedAt == streamAt and parkedSerial < streamSerial) then
       local beforeAt = streamAt < format.NEVER and streamAt or nil
-      more, moreBytes = parked.take(cursor.parked, out, mostCount - count, room, isFirst, beforeAt, streamSerial)
+      more, moreBytes = unpark.take(cursor.parked, out, mostCount - count, room, isFirst, beforeAt, streamSerial)
     else
       local beforeAt = parkedAt < format.NEVER and parkedAt or nil
       more, moreBytes = stream.take(cursor.stream, out, mostCount - count, room, isFirst, beforeAt, parkedSerial)
@@ -286,7 +288,7 @@ function M.read(cursor, out, mostCount, mostBytes, isFirst)
   if not cursor.parked then
     read, source = stream.take, cursor.stream
   elseif not cursor.stream then
-    read, source = parked.take, cursor.parked
+    read, source = unpark.take, cursor.parked
   end
   -- A cursor that was opened for one batch may be kept for more.
   if cursor.stream then cursor.stream.expected = math.max(cursor.stream.expected, mostCount) end
@@ -301,14 +303,14 @@ end
 
 function M.close(cursor)
   if cursor.stream then stream.close(cursor.stream) end
-  if cursor.parked then parked.close(cursor.parked) end
+  if cursor.parked then unpark.close(cursor.parked) end
   if cursor.parked and cursor.lane.due == 0 then parked.resetIfEmpty() end
   M.noteChange(cursor.lane)
 end
 
 -- Moves a whole lane of a key to a take's text, and gives its count and size. That needs no measuring.
 function M.takeAll(lane, out)
-  local count, bytes = parked.takeAll(M.nameOf(lane), out), lane.dueBytes
+  local count, bytes = unpark.takeAll(M.nameOf(lane), out), lane.dueBytes
   lane.due, lane.dueBytes = 0, 0
   M.noteChange(lane)
   return count, bytes

@@ -92,9 +92,9 @@ function M.countAlike(request, members, from)
   return at - from, bytes
 end
 
--- Sorts after every member of a lane.
-function M.endOf(lane)
-  return lane .. LAST
+-- Sorts after every member that starts with the name of a buffer or a lane, or with a position.
+function M.endOf(start)
+  return start .. LAST
 end
 
 -- When a delayed request is due. After Redis's clock has stepped back, the task's clock is ahead of it, and would run
@@ -140,20 +140,17 @@ function M.remove(parsed)
   meta.packs = meta.packs - call('ZREM', keys.packs, M.position(parsed.lane, parsed.readyAt, parsed.serial))
 end
 
--- Gives each request of a pack a member of its own, and gives the requests.
-local function unpackMember(parsed)
-  local requests, members, places = M.requestsOf(parsed), {}, {}
-  if parsed.count == 1 then return requests end
-  for i, request in ipairs(requests) do
-    local id = line.header(request.line)
-    members[i] = request.member
-    ids.drop(id)
-    bulk.addPair(places, id, M.position(request.lane, request.readyAt, request.serial))
+-- Gives each request of a pack that `parse` has read a member of its own, and gives those members.
+function M.unpack(pack)
+  local members, list = {}, {}
+  for i, request in ipairs(M.requestsOf(pack)) do
+    members[i], list[i] = request.member, (line.header(request.line))
+    ids.drop(list[i])
   end
-  M.remove(parsed)
+  M.remove(pack)
   M.add(members)
-  ids.place(places)
-  return requests
+  ids.placeRun(list, pack.lane .. bulk.digits(pack.readyAt), pack.serial)
+  return members
 end
 
 -- The position of the pack that has the request at a position, if one has.
@@ -182,14 +179,16 @@ end
 -- Gives the request at a position, in a member of its own.
 function M.single(position, serial)
   local parsed = M.parse(M.at(position))
-  return unpackMember(parsed)[serial - parsed.serial + 1]
+  if parsed.count > 1 then parsed = M.parse(M.unpack(parsed)[serial - parsed.serial + 1]) end
+  return M.requestsOf(parsed)[1]
 end
 
--- Counts a lane's requests from one position up to another.
+-- Counts a lane's requests from one position up to another. It also gives how many of them are in no pack.
 function M.count(lane, from, before)
   local least, most = '[' .. (from or lane), '(' .. (before or lane .. LAST)
   local packs = meta.packs > 0 and call('ZLEXCOUNT', keys.packs, least, most) or 0
-  return call('ZLEXCOUNT', keys.parked, least, most) + packs * (format.PACK_COUNT - 1)
+  local singles = call('ZLEXCOUNT', keys.parked, least, most) - packs
+  return singles + packs * format.PACK_COUNT, singles
 end
 
 function M.countAll()
@@ -206,13 +205,12 @@ end
 
 -- Reads the member with the request of a lane that is `later` places after a position, if the lane has so many.
 function M.later(lane, from, later)
-  if M.count(lane, from) <= later then return nil end
+  local count, singles = M.count(lane, from)
+  if count <= later then return nil end
   local firstRank = call('ZLEXCOUNT', keys.parked, '-', '(' .. from)
-  if meta.packs == 0 then return atRank(firstRank + later) end
+  if singles == count then return atRank(firstRank + later) end
   -- It has the lowest rank if only packs come before it, and the highest if all single requests do.
-  local members = call('ZLEXCOUNT', keys.parked, '[' .. from, '(' .. lane .. LAST)
-  local singles = members - call('ZLEXCOUNT', keys.packs, '[' .. from, '(' .. lane .. LAST)
-  local low = math.floor(later / format.PACK_COUNT)
+  local low, members = math.floor(later / format.PACK_COUNT), singles + (count - singles) / format.PACK_COUNT
   local high = math.min(later, members - 1, low + singles)
   while low < high do
     local middle = math.ceil((low + high) / 2)
@@ -239,112 +237,6 @@ function M.page(from, before, count, room)
     '0',
     bulk.digits(count)
   )
-end
-
--- The position that follows a member, of which `length` is the position.
-local function positionAfter(member, length)
-  return member:sub(1, length) .. LAST
-end
-
--- A retry is older than its position shows. While it is ready, a second sorted set has its age.
-function M.noteAge(request)
-  if request.age == request.readyAt then return end
-  meta.retried = meta.retried + call('ZADD', keys.retryAges, '0', M.position(request.lane, request.age, request.serial))
-end
-
-function M.forgetAge(request)
-  if request.age == request.readyAt then return end
-  meta.retried = meta.retried - call('ZREM', keys.retryAges, M.position(request.lane, request.age, request.serial))
-end
-
-function M.oldestRetryAge(lane)
-  local first = meta.retried > 0
-    and call('ZRANGEBYLEX', keys.retryAges, '[' .. lane, '(' .. lane .. LAST, 'LIMIT', '0', '1')[1]
-  return first and tonumber(first:sub(#lane + 1, #lane + format.TIME_DIGITS)) or format.NEVER
-end
-
--- The age of the oldest request in a lane that has some that are ready.
-function M.oldestAge(lane)
-  return math.min(M.parse(M.first(lane)).readyAt, M.oldestRetryAge(lane))
-end
-
--- Starts reading about `expected` of a lane's first `count` requests, which take `bytes`. The cursor must be closed.
-function M.open(lane, count, bytes, expected)
-  return { lane = lane, left = count, bytes = bytes, expected = expected, members = {}, at = 1, last = false }
-end
-
-local function peek(cursor, room)
-  local member, lane = cursor.members[cursor.at], cursor.lane
-  if member or cursor.left <= 0 then return member end
-  local from = cursor.last and positionAfter(cursor.last, #lane + M.STAMP_LENGTH) or lane
-  local count = math.min(cursor.expected, cursor.left)
-  cursor.members, cursor.at = M.page(from, lane .. LAST, count, cursor.bytes <= room and format.NEVER or room), 1
-  if not cursor.members[1] then
-    cursor.left, cursor.bytes = 0, 0
-  end
-  return cursor.members[1]
-end
-
--- When the next request became ready, and its serial.
-function M.next(cursor, room)
-  local member = peek(cursor, room)
-  if not member then return format.NEVER, format.NEVER end
-  local request = M.parse(member)
-  return request.readyAt, request.serial
-end
-
--- For a pack that does not fit whole: has the cursor go on with its requests one by one.
-local function unpackNext(cursor)
-  local members = {}
-  for i, request in ipairs(unpackMember(M.parse(cursor.members[cursor.at]))) do
-    members[i] = request.member
-  end
-  cursor.members, cursor.at = members, 1
-end
-
--- As `stream.take`.
-function M.take(cursor, out, mostCount, room, isFirst, beforeAt, beforeSerial)
-  local count, bytes, length, plainEnd, find = 0, 0, #out, #cursor.lane + M.STAMP_LENGTH + 1, string.find
-  while count < mostCount do
-    local member = cursor.members[cursor.at] or peek(cursor, room - bytes)
-    if not member then break end
-    if beforeAt then
-      local readyAt, serial = M.next(cursor, room)
-      if readyAt > beforeAt or (readyAt == beforeAt and serial >= beforeSerial) then break end
-    end
-    local markEnd = find(member, '\n', plainEnd, true)
-    local size = #member - markEnd + 1
-    local more = markEnd > plainEnd and member:sub(markEnd - 1, markEnd - 1) == format.PACK_MARK and format.PACK_COUNT
-      or 1
-    if more > 1 and (count + more > mostCount or bytes + size > room) then
-      unpackNext(cursor)
-    else
-      if bytes + size > room and (count > 0 or not isFirst) then break end
-      if markEnd > plainEnd and meta.retried > 0 then M.forgetAge(M.parse(member)) end
-      count, bytes, length = count + more, bytes + size, length + 1
-      out[length], cursor.last, cursor.at = member, member, cursor.at + 1
-      cursor.left, cursor.bytes, cursor.expected = cursor.left - more, cursor.bytes - size, cursor.expected - more
-    end
-  end
-  return count, bytes
-end
-
-function M.close(cursor)
-  if not cursor.last then return end
-  local from, before = '[' .. cursor.lane, '(' .. positionAfter(cursor.last, #cursor.lane + M.STAMP_LENGTH)
-  call('ZREMRANGEBYLEX', keys.parked, from, before)
-  if meta.packs > 0 then meta.packs = meta.packs - call('ZREMRANGEBYLEX', keys.packs, from, before) end
-end
-
--- Moves a key's whole lane that has no retries to a take's text, and gives its count. That needs no measuring.
-function M.takeAll(lane, out)
-  local from, before, length = '[' .. lane, '(' .. lane .. LAST, #out
-  local members = call('ZRANGEBYLEX', keys.parked, from, before)
-  for i = 1, #members do
-    out[length + i] = members[i]
-  end
-  call('ZREMRANGEBYLEX', keys.parked, from, before)
-  return #members
 end
 
 -- Forgets the largest size and the latest time once nothing is parked.

@@ -109,6 +109,15 @@ local function nextBatch(take, rule)
   return batch
 end
 
+local function isLimited(rule, batch)
+  return rule.rates or rule.sharedLimits or (batch.key and limit.mayHoldKeys(rule))
+end
+
+-- A batch has a take to itself if a limit may count it, or if it holds a lock.
+local function goesAlone(rule, batch)
+  return rule.exclusive or isLimited(rule, batch)
+end
+
 -- Adds a batch to the take. `read` adds its requests to the text, and gives their count and size.
 local function addBatch(take, rule, batch, read, source)
   local out, heading = take.out, #take.out + 1
@@ -122,11 +131,9 @@ local function addBatch(take, rule, batch, read, source)
   out[heading] = format.BATCH_MARK .. trigger .. (batch.key and ' ' .. batch.key.name or '')
   take.count, take.bytes, take.slots = take.count + count, take.bytes + bytes, take.slots - 1
 
-  -- A take that any limit may count has one batch.
-  local isLimited = rule.rates or rule.sharedLimits or (batch.key and limit.mayHoldKeys(rule))
-  if isLimited then take.isLimited = limit.spend(rule, batch.key and batch.key.name, count) end
+  if isLimited(rule, batch) then take.isLimited = limit.spend(rule, batch.key and batch.key.name, count) end
   if rule.exclusive then takes.lock(take.id, rule.keyed and batch.key.name or takes.WHOLE_TASK) end
-  if take.count >= TAKE_COUNT or take.bytes >= TAKE_BYTES or isLimited or rule.exclusive then take.slots = 0 end
+  if take.count >= TAKE_COUNT or take.bytes >= TAKE_BYTES or goesAlone(rule, batch) then take.slots = 0 end
 end
 
 -- Takes as many batches as are full, in one reading of the task's own buffer.
@@ -136,8 +143,7 @@ local function takeFromMainBuffer(take, rule, batch, worker)
   local batches = math.max(1, math.floor(most))
   local reading = buffers.open(meta, worker, batches * batch.size)
   -- Batches of one request are read as one, and the worker parts them, unless lanes must take turns between them.
-  local takesSeveral = batches > 1 and not (rule.rates or rule.sharedLimits or rule.exclusive)
-  if takesSeveral and rule.mostCount == 1 and buffers.onlyLane(meta) then
+  if batches > 1 and rule.mostCount == 1 and not goesAlone(rule, batch) and buffers.onlyLane(meta) then
     batch, batches =
       { trigger = format.EACH_A_BATCH, size = batches, mostBytes = math.min(rule.flushBytes, TAKE_BYTES) }, 1
   end

@@ -7,6 +7,7 @@
 --     laneAges    <buffer><rank><age><tag>
 --
 -- The lane of a paused or cancelled campaign is set aside. It has no turn, and its age is listed under `ASIDE`.
+local aging = require('aging')
 local bulk = require('bulk')
 local campaigns = require('campaigns')
 local format = require('format')
@@ -128,7 +129,7 @@ end
 
 -- The age of a lane's oldest request that is ready.
 function M.age(lane)
-  lane.age = lane.age or math.min(stream.oldestAt(lane), lane.due > 0 and parked.oldestAge(lane.name) or format.NEVER)
+  lane.age = lane.age or math.min(stream.oldestAt(lane), lane.due > 0 and aging.oldestIn(lane.name) or format.NEVER)
   return lane.age
 end
 
