@@ -109,13 +109,10 @@ local function nextBatch(take, rule)
   return batch
 end
 
-local function isLimited(rule, batch)
-  return rule.rates or rule.sharedLimits or (batch.key and limit.mayHoldKeys(rule))
-end
-
--- A batch has a take to itself if a limit may count it, or if it holds a lock.
+-- A batch has a take to itself if it holds a lock, or if a limit may count it. The second value says if one may.
 local function goesAlone(rule, batch)
-  return rule.exclusive or isLimited(rule, batch)
+  local isLimited = rule.rates or rule.sharedLimits or (batch.key and limit.mayHoldKeys(rule))
+  return isLimited or rule.exclusive, isLimited
 end
 
 -- Adds a batch to the take. `read` adds its requests to the text, and gives their count and size.
@@ -131,9 +128,10 @@ local function addBatch(take, rule, batch, read, source)
   out[heading] = format.BATCH_MARK .. trigger .. (batch.key and ' ' .. batch.key.name or '')
   take.count, take.bytes, take.slots = take.count + count, take.bytes + bytes, take.slots - 1
 
-  if isLimited(rule, batch) then take.isLimited = limit.spend(rule, batch.key and batch.key.name, count) end
+  local isAlone, isLimited = goesAlone(rule, batch)
+  if isLimited then take.isLimited = limit.spend(rule, batch.key and batch.key.name, count) end
   if rule.exclusive then takes.lock(take.id, rule.keyed and batch.key.name or takes.WHOLE_TASK) end
-  if take.count >= TAKE_COUNT or take.bytes >= TAKE_BYTES or goesAlone(rule, batch) then take.slots = 0 end
+  if take.count >= TAKE_COUNT or take.bytes >= TAKE_BYTES or isAlone then take.slots = 0 end
 end
 
 -- Takes as many batches as are full, in one reading of the task's own buffer.
