@@ -216,6 +216,7 @@ export const META = {
     lossAt: 'when a worker last showed that a write was lost',
     reportsVersion: 'changes with the reports key',
     reportsUpTo: 'no report is about a later request',
+    ranUpTo: 'by the reports that have been swept, workers had run requests that were ready up to this time',
   },
   migrate: {
     migration: 'MOVING or WAITING, while there is data in format 1',

@@ -13,8 +13,18 @@ interface Ran {
   upToMs: number;
 }
 
+/** The requests of a call that was sent again, of which Redis may have lost a copy. */
+interface Resent {
+  firstSerial: number;
+  lastSerial: number;
+  /** How much earlier that copy was sent. */
+  lagMs: number;
+  /** The latest `upToMs` of the reports that were swept before this one was made. */
+  ranUpToMs: number;
+}
+
 /** One entry of a task's reports. */
-type Report = { keptSerial: number; ran: Ran } | { resent: { firstSerial: number; lastSerial: number; lagMs: number } };
+type Report = { keptSerial: number; ran: Ran } | { resent: Resent };
 
 /** The requests of one task that a worker has run. It takes a bit for each, until all older ones have ended. */
 export class RunLog {
@@ -64,7 +74,10 @@ export class RunLog {
 /** Reads a task's reports, and gives the test of whether a request may have run before Redis went back. */
 export function readReports(texts: readonly string[]): (request: Envelope) => boolean {
   const reports = texts.map((text): Report => JSON.parse(text));
-  const ranUpToMs = Math.max(0, ...reports.map((report) => ('ran' in report ? report.ran.upToMs : 0)));
+  const ranUpToMs = Math.max(
+    0,
+    ...reports.map((report) => ('ran' in report ? report.ran.upToMs : report.resent.ranUpToMs)),
+  );
   const tests = reports.map((report): ((request: Envelope) => boolean) => {
     if ('resent' in report) {
       // The lost copy can have run only if some worker ran a request that was ready no earlier than that copy.

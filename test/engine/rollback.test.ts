@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { poll } from '../../dist/store/scripts.js';
-import { gate, makeApp, range, recorder, sendAll, startWorker } from '../support/harness.js';
+import { gate, keysOf, makeApp, range, recorder, sendAll, startWorker } from '../support/harness.js';
 import { runScript } from '../support/scripts.js';
 import { ownSentinel } from '../support/sentinel.js';
 import { ownProxy, ownRedis } from '../support/servers.js';
@@ -480,6 +480,27 @@ test('a delayed call that Redis lost after a worker ran it does not run again, a
   await expect.poll(() => sweep().then(() => group.progress())).toMatchObject({ pending: 0 });
   expect(worker.values()).toEqual([2, 5]);
   expect(await outcomes(group)).toEqual(['WorkerLostError', undefined]);
+});
+
+test('a call that Redis lost after a worker ran it does not run again, though its caller is the last to come back', async () => {
+  const redis = await ownRedis();
+  const proxy = await ownProxy(redis);
+  const worker = await startTask(redis, { flushEvery: 1 });
+  const task = makeApp(proxy, { sendTimeout: 60 }).taskNamed('task');
+  await task.applyAsync(['tomorrow'], { countdown: 86_400 });
+  await redis.client.save();
+  const dropped = proxy.dropReply('enqueue', 'refuse');
+  const sending = task.delay('lost');
+  await dropped;
+  await expect.poll(() => worker.task.stats()).toMatchObject({ waiting: 0, running: 0 });
+  await crash(redis);
+  await (await worker.task.delay('meanwhile')).get();
+  await runScript(redis, poll, { worker: 'another', lastNumber: 0, held: [] });
+  expect(await keysOf(redis, 'task')).not.toContain('reports');
+  proxy.restore();
+  await expect((await sending).get()).rejects.toMatchObject({ name: 'WorkerLostError' });
+  await (await task.delay('later')).get();
+  expect(worker.values()).toEqual(['lost', 'meanwhile', 'later']);
 });
 
 test('a call that Redis lost after a worker ran it does not run again, though its resend is slow to arrive', async () => {

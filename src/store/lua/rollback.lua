@@ -119,8 +119,9 @@ end
 -- report matters to those that are delayed by up to that much too.
 function M.noteResend(firstSerial, sentAt)
   if (meta.era > 0 and meta.eraAt < sentAt) or firstSerial > meta.lastSerial then return end
-  local json, lagMs = '{"resent":{"firstSerial":%d,"lastSerial":%d,"lagMs":%d}}', math.max(task.now - sentAt, 0)
-  addReport(json:format(firstSerial, meta.lastSerial, lagMs), task.now + lagMs)
+  local json = '{"resent":{"firstSerial":%d,"lastSerial":%d,"lagMs":%d,"ranUpToMs":%d}}'
+  local lagMs = math.max(task.now - sentAt, 0)
+  addReport(json:format(firstSerial, meta.lastSerial, lagMs, meta.ranUpTo), task.now + lagMs)
 end
 
 function M.reports()
@@ -132,7 +133,7 @@ local function readReports()
   for _, text in ipairs(M.reports().reports) do
     local report = cjson.decode(text)
     table.insert(report.ran and reports.ran or reports.resent, report.resent or report)
-    reports.ranUpTo = math.max(reports.ranUpTo, report.ran and report.ran.upToMs or 0)
+    reports.ranUpTo = math.max(reports.ranUpTo, report.ran and report.ran.upToMs or report.resent.ranUpToMs)
   end
   return reports
 end
@@ -159,9 +160,11 @@ function M.mayHaveRun(serial, readyAt)
   return false
 end
 
--- Drops the reports once every request that they could be about has ended.
+-- Drops the reports once every request that they could be about has ended. A resend may still come, and needs to know
+-- how far the workers had got.
 function M.sweepReports(endedBefore)
   if meta.reportsVersion == 0 or meta.isHeld == 1 or endedBefore <= meta.reportsUpTo then return end
+  meta.ranUpTo = math.max(meta.ranUpTo, readReports().ranUpTo)
   call('UNLINK', keys.reports)
   meta.reportsVersion, meta.reportsUpTo = 0, 0
 end
