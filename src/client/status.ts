@@ -15,7 +15,7 @@ export interface TaskStats {
   delayed: number;
   running: number;
   dead: number;
-  /** How many seconds the oldest waiting request has been ready, or null if none waits. */
+  /** How many seconds the oldest waiting request has been ready, or null if none waits. Paused campaigns are left out. */
   oldestWaiting: number | null;
   paused: boolean;
 }

@@ -8,7 +8,7 @@ const MOST_CAMPAIGNS = 10;
 export const GAUGES = {
   backlog: ['Requests in Redis, over all workers.', 'task', 'state'],
   waiting: ['Waiting requests, by priority.', 'task', 'priority'],
-  oldest_waiting_seconds: ['How long the oldest request has been ready.', 'task'],
+  oldest_waiting_seconds: ['How long the oldest request outside paused campaigns has been ready.', 'task'],
   paused: ['Whether the task is paused.', 'task'],
   resting_seconds: ['How much longer a limit or a throttle holds the task back.', 'task'],
   keys: ['Keys that have requests waiting, and those of them that rest.', 'task', 'state'],

@@ -11,8 +11,9 @@ import type { Peek } from './terms.js';
 
 export function compareStats(model: Model, { oldestWaiting, ...stats }: TaskStats): void {
   const [waiting, delayed, running] = (['waiting', 'delayed', 'running'] as const).map((s) => model.inStage(s).length);
+  const hasOldest = model.inStage('waiting').some((request) => !model.campaignOf(request)?.isPaused);
   same('stats()', { ...stats, hasOldest: oldestWaiting !== null }, [
-    { waiting, delayed, running, dead: model.letters.length, paused: model.isPaused, hasOldest: waiting !== 0 },
+    { waiting, delayed, running, dead: model.letters.length, paused: model.isPaused, hasOldest },
   ]);
 }
 

@@ -75,6 +75,25 @@ describe('backlog()', () => {
     expect(backlog).toMatchObject({ priorities, largestKeys: [] });
   });
 
+  test.each([
+    ['without keys', {}],
+    ['under keys', BY_FIRST_ARGUMENT],
+  ])('has an oldest request that is not of a paused campaign, %s', async (_, options) => {
+    const { app, task } = await startTask(redis, { ...HELD, ...options });
+    const spring = task.campaign('spring');
+    await add(spring, ['a', 'b']);
+    await spring.add(['a'], (value) => ({ args: [value], countdown: 60 }));
+    await expect.poll(() => task.status()).toMatchObject({ keys: options.groupBy ? 2 : 0 });
+    await spring.pause();
+    await shiftClock(redis, 600_000);
+    expect(await task.stats()).toMatchObject({ waiting: 3, oldestWaiting: null });
+    expect(await registerMetrics(app, { backlog: 'all' }).metrics()).toMatch(/oldest_waiting_seconds{task="task"} 0\n/);
+    await task.delay('a');
+    expect((await task.stats()).oldestWaiting).toSatisfy((seconds) => seconds !== null && seconds < 300);
+    await spring.resume();
+    expect((await task.stats()).oldestWaiting).toBeGreaterThanOrEqual(600);
+  });
+
   test('finds the largest and the oldest keys, whatever their priority and whether they rest', async () => {
     const task = await serve(redis, { ...HELD, ...BY_FIRST_ARGUMENT }, (_, batch) =>
       batch.throttle(600, { key: true }),

@@ -53,9 +53,9 @@ export function healthOf(task: TaskView): Health {
   if (obstacle) return obstacle;
   if (resting) return { tone: 'warn', label: restLabel(resting.reason) };
   if (running === 0 && waiting > 0 && waiting === task.pausedWaiting) return { tone: 'warn', label: 'Campaign paused' };
-  // The oldest request may be one of a paused campaign or a resting key, and is then not late.
+  // The oldest request may be one of a resting key, and is then not late.
   const isLate = rule && (oldestWaiting ?? 0) > rule.flushInterval + LATE_SECONDS;
-  if (isLate && task.flushIn === 0 && task.pausedWaiting + task.restingKeys.count === 0) {
+  if (isLate && task.flushIn === 0 && task.restingKeys.count === 0) {
     // Between two short rests, the cause is still the limit.
     if (rule.rateLimit || rule.sharedLimits) return { tone: 'warn', label: 'Behind' };
     return { tone: 'warn', label: 'Behind', explanation: 'Requests are waiting well past their time to flush.' };
