@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { HELD, HOUR_MS, shiftClock, sorted, startTask } from '../engine/support.js';
+import { HELD, HOUR_MS, MINUTE_MS, shiftClock, sorted, startTask } from '../engine/support.js';
 import { keysOf, makeApp, range, sendAll, useRedis } from '../support/harness.js';
 import { caller, keyNamed } from '../worker-faults/stage.js';
 import { busiest } from './support.js';
@@ -72,6 +72,24 @@ describe('keyLimit', () => {
     await sendAll(task, times(4, 'bad'));
     await expect.poll(values).toEqual(times(4, 'bad'));
     expect(await (await sendAll(task, times(4, 'good'))).get()).toHaveLength(4);
+  });
+
+  test.each([
+    ['an override', (task) => task.setKeyLimit('a', { requests: '100/h' })],
+    ['a deploy', () => shiftClock(redis, MINUTE_MS)],
+  ])('a split that has given up keeps no turn after %s has raised it', async (how, raise) => {
+    const options = { ...BY_VALUE, flushEvery: 4, flushInterval: 0.05, splitOnError: true };
+    const fail = () => Promise.reject(new Error('no'));
+    const old = await startTask(redis, { ...options, keyLimit: { requests: '4/h' } }, fail);
+    await sendAll(old.task, times(4, 'a'));
+    await expect.poll(old.values).toHaveLength(4);
+    await old.worker.stop();
+    await raise(old.task);
+    const { values } = await startTask(redis, {
+      ...options,
+      keyLimit: { requests: how === 'a deploy' ? '100/h' : '4/h' },
+    });
+    await expect.poll(values, { timeout: 5_000 }).toHaveLength(4);
   });
 
   test('a deploy that raises it ends the rests of its keys', async () => {

@@ -14,6 +14,9 @@ local windows = require('windows')
 local M = {}
 local call, meta = redis.call, task.meta
 
+-- A call that waits for its turn asks again every few seconds, so one that has not for this long has given up.
+local MOST_RESERVED_MS = 15000
+
 local meters = {}
 
 -- `name` is that of a key's buffer, or nothing for the whole task.
@@ -112,7 +115,8 @@ function M.pace(args)
   for _, check in ipairs(checks) do
     local fitsAt = windows.startsAt({ check }, args.count, 1)
     if fitsAt > task.now then
-      check.meter.reservedUntil = math.max(check.meter.reservedUntil or 0, fitsAt + format.RATE_MARGIN_MS)
+      local reservedUntil = math.min(fitsAt + format.RATE_MARGIN_MS, task.now + MOST_RESERVED_MS)
+      check.meter.reservedUntil = math.max(check.meter.reservedUntil or 0, reservedUntil)
       save(check.name, check.meter.reservedUntil)
     end
   end
@@ -164,6 +168,10 @@ function M.setForKey(args)
     meta.keyLimitCount = meta.keyLimitCount + call('HSET', keys.keyLimits, args.buffer, args.rates)
   else
     meta.keyLimitCount = meta.keyLimitCount - call('HDEL', keys.keyLimits, args.buffer)
+  end
+  if meterOf(args.buffer).reservedUntil then
+    meterOf(args.buffer).reservedUntil = nil
+    save(args.buffer)
   end
   reconsider(args.buffer)
 end
