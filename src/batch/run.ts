@@ -18,8 +18,15 @@ export interface RunHost {
   checkpoint(): Promise<void>;
   /** Some limit counts the calls of the handler. */
   readonly isLimited: boolean;
-  /** Waits until the limits allow one more call of the handler, on these requests. */
-  pace(envelopes: readonly Envelope[], signal: AbortSignal): Promise<void>;
+  /** The limits counted the next call too long ago for it to start now. */
+  readonly isLate: boolean;
+  /**
+   * Waits until the limits allow one more call of the handler, on these requests.
+   * @param isLate The call has been counted, and is to be counted anew.
+   */
+  pace(envelopes: readonly Envelope[], signal: AbortSignal, isLate?: boolean): Promise<void>;
+  /** Called just before the handler, with the number of requests that the call was counted for. */
+  noteStart(count: number): void;
   /** Rests the task, or one key. */
   throttle(restMs: number, key: string | undefined): Promise<void>;
   /** Runs `work` so that, should the process die meanwhile, the blame falls on this request alone. */
@@ -134,8 +141,7 @@ export class BatchRun {
     if (others.length > 0) await this.#runPart(others);
     for (const suspect of envelopes.filter(isSuspect)) {
       // Running one by one is not the handler's doing, so each run has the whole time limit.
-      clearTimeout(this.#timer);
-      this.#timer = undefined;
+      this.#resetTimer();
       if (this.#controller?.signal.aborted) this.#report(suspect, RELEASED);
       else await this.host.isolate(suspect, () => this.#runPart([suspect]), this.flushed);
     }
@@ -163,9 +169,13 @@ export class BatchRun {
     }
     const call = new HandlerCall(task, envelopes, this.#report, host.logger, this.#jitter);
     this.#call = call;
-    if (task.timeLimitMs) this.#timer ??= setTimeout(() => this.#timeOut(), task.timeLimitMs);
+    const isFirstTimed = !this.#timer;
+    this.#startTimer();
     if (task.schema) await call.applySchema();
     if (call.requests.length === 0 || this.#timedOut) return undefined;
+    // Nothing may be awaited between the last of these checks and the handler.
+    while (host.isLate) if (!(await this.#countAnew(call, envelopes, isFirstTimed))) return undefined;
+    host.noteStart(envelopes.length);
     let failed: FailedCall | undefined;
     try {
       if (!task.handler) throw new OptionError(`${task.where} has no handler in this process. Call handle() first.`);
@@ -180,6 +190,24 @@ export class BatchRun {
     }
     if (call.checks) await call.checks;
     return failed;
+  }
+
+  /** For a call that something has held up since it was counted. Gives false if its requests went back instead. */
+  async #countAnew(call: HandlerCall, envelopes: readonly Envelope[], isFirstTimed: boolean): Promise<boolean> {
+    if (isFirstTimed) this.#resetTimer();
+    await this.pace((signal) => this.host.pace(envelopes, signal, true));
+    if (this.signal.aborted) this.#reportAll(call.withdraw(), RELEASED);
+    else this.#startTimer();
+    return !this.signal.aborted;
+  }
+
+  #startTimer(): void {
+    if (this.task.timeLimitMs) this.#timer ??= setTimeout(() => this.#timeOut(), this.task.timeLimitMs);
+  }
+
+  #resetTimer(): void {
+    clearTimeout(this.#timer);
+    this.#timer = undefined;
   }
 
   #afterThrow(failed: FailedCall, isAlone: boolean, callSize: number): FailedCall | undefined {

@@ -7,6 +7,9 @@ import { Memory, Slots, Suspects } from './slots.js';
 
 export { Leases } from './leases.js';
 
+// Distance does not explain a slower answer, even if it is a new worker's quickest so far.
+const LONGEST_TRIP_MS = 500;
+
 /** Makes the parts that all of a worker's tasks share. */
 export function makeParts(
   worker: Pick<WorkerParts, 'id' | 'leaseMs' | 'broker' | 'events'>,
@@ -14,7 +17,14 @@ export function makeParts(
 ): WorkerParts {
   const memory = new Memory();
   const slots = new Slots(concurrency, memory);
-  return { ...worker, slots, memory, suspects: new Suspects(), loop: new LoopWatch(), trips: { quickestMs: Infinity } };
+  return {
+    ...worker,
+    slots,
+    memory,
+    suspects: new Suspects(),
+    loop: new LoopWatch(),
+    trips: { quickestMs: LONGEST_TRIP_MS },
+  };
 }
 
 /** Lists a worker with a task in Redis, and gives its consumer, which has not started. */

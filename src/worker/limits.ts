@@ -11,7 +11,16 @@ import { askAgain } from '../client/steering.js';
 import { slotLender } from '../client/wait.js';
 import type { Broker } from '../store/broker.js';
 import { RATE_MARGIN_MS } from '../store/format.js';
-import { giveBack, PACING, reserve, type Share, type Spent, steerLimit } from '../store/limits.js';
+import {
+  giveBack,
+  PACING,
+  recount,
+  recountShared,
+  reserve,
+  type Share,
+  type Spent,
+  steerLimit,
+} from '../store/limits.js';
 import { type Grant, pace, refund, throttle, type Wants } from '../store/scripts.js';
 import type { RunOptions, TaskStore } from '../store/task-store.js';
 
@@ -21,12 +30,19 @@ export interface Spending {
   ownAtMs?: number;
 }
 
+/** The spending that allows one call of a handler. Its times are on the `performance` clock. */
+export interface Permit extends Spending {
+  askedAtMs: number;
+  /** A call that has not started by then must ask again. */
+  endsAtMs: number;
+}
+
 /** The answer of a task's shared limits. Unless it has a count, it has spent nothing. */
 export interface Reservation extends Spending {
   grant: Grant;
 }
 
-/** A worker's quickest answer from Redis. One that is far away delays every start alike, which keeps to a limit. */
+/** A worker's quickest answer from Redis. A call is not late for the time that every answer takes. */
 export interface Trips {
   quickestMs: number;
 }
@@ -114,10 +130,10 @@ export class Limits {
     envelopes: readonly Envelope[],
     signal: AbortSignal,
     late?: Spending,
-  ): Promise<void> {
+  ): Promise<Permit> {
     const taken: Spending = late ?? { shared: new Map() };
     try {
-      await this.#waitForRoom(key, shareOf(envelopes), signal, taken, late !== undefined);
+      return await this.#waitForRoom(key, shareOf(envelopes), signal, taken, late !== undefined);
     } catch (error) {
       // The call will not be made, so nobody must wait behind it, or for what it has spent.
       this.settle(taken, key, envelopes.length, []);
@@ -135,7 +151,7 @@ export class Limits {
     signal: AbortSignal,
     taken: Spending,
     isWhole: boolean,
-  ): Promise<void> {
+  ): Promise<Permit> {
     const lateMs: number[] = [];
     for (;;) {
       const askedAtMs = performance.now();
@@ -151,7 +167,7 @@ export class Limits {
         if (waitMs === 0) {
           const tookMs = performance.now() - askedAtMs;
           const usualMs = lateMs.length < MOST_LATE_ANSWERS ? this.trips.quickestMs : Math.min(...lateMs);
-          if (tookMs <= usualMs + RATE_MARGIN_MS) return;
+          if (tookMs <= usualMs + RATE_MARGIN_MS) return permit({ shared, ownAtMs: taken.ownAtMs }, askedAtMs, usualMs);
           lateMs.push(tookMs);
           // The call would start too long after it was counted, so it is counted anew.
           taken.shared = shared;
@@ -167,6 +183,22 @@ export class Limits {
         key !== undefined && waitMs > LONGEST_SLEEP_MS ? slotLender.getStore()?.lend(this.task.name) : undefined;
       await sleep(Math.min(waitMs, LONGEST_SLEEP_MS), undefined, { signal }).finally(endLoan);
     }
+  }
+
+  /**
+   * For a call that starts now. If its permit was slow to come, the limits count it from now instead. Otherwise a later
+   * call whose permit comes quickly could start in the same window.
+   */
+  noteStart({ shared, ownAtMs, askedAtMs }: Permit, key: string | undefined, count: number): void {
+    if (performance.now() - askedAtMs <= RATE_MARGIN_MS) return;
+    const calls = Array.from(shared, ([{ name }, spent]) =>
+      this.broker.limitStore(name).run(recountShared, { spent }, { once: true }),
+    );
+    if (ownAtMs !== undefined) {
+      const args = { rule: this.rule, buffer: bufferIf(key), count, spentAtMs: ownAtMs };
+      calls.push(this.store.run(recount, args, { once: true }));
+    }
+    void Promise.allSettled(calls);
   }
 
   /** Rests one key; or the task, and every task that shares a limit with it. */
@@ -197,6 +229,11 @@ export class Limits {
     // Two tasks that each give back what the other waits for would wake each other for ever.
     if (backInMs === undefined) await askAgain(this.broker, [this.task.name, ...waiting]);
   }
+}
+
+/** @param usualMs How long an answer from Redis takes if nothing holds it up. */
+export function permit({ shared, ownAtMs }: Spending, askedAtMs: number, usualMs: number): Permit {
+  return { shared, ownAtMs, askedAtMs, endsAtMs: askedAtMs + usualMs + RATE_MARGIN_MS };
 }
 
 /** Makes a call that also takes back an earlier spending. A copy must not do that again, so one goes without it. */

@@ -133,8 +133,10 @@ export class Membership {
     let reply: TakeReply | undefined;
     let take: OpenTake | undefined;
     try {
-      reply = unanswered ? undefined : await this.#send(number, offer, seenSerial, reservation?.grant);
+      const sent = unanswered ? {} : await this.#send(number, offer, seenSerial, reservation?.grant);
+      reply = sent.reply;
       const found = reply ? { take: reply.take, isLost: false } : await this.#reclaim(number);
+      if (found.take) found.take.spentAtMs ??= sent.spentAtMs;
       // The slots that an earlier take was sized for have been given back.
       if (found.take && (found.isLost || unanswered)) await new OpenTake(this, parseTake(found.take)).handBack();
       else if (found.take) take = this.#accept(found.take, reservation);
@@ -237,22 +239,26 @@ export class Membership {
     return performance.now() - askedAtMs < Math.min(this.worker.leaseMs / 2, FRESH_MS);
   }
 
-  /** A take is never sent twice. It gives nothing if the reply is lost, or read too late to be trusted. */
+  /**
+   * A take is never sent twice. It gives no reply if that is lost, or read too late to be trusted. A late one still
+   * says when the take was counted against its rates, which `reclaim` does not.
+   */
   async #send(
     number: number,
     { slots, memory, isAlert }: Offer,
     seenSerial: number,
     grant?: scripts.Grant,
-  ): Promise<TakeReply | undefined> {
+  ): Promise<{ reply?: TakeReply; spentAtMs?: number }> {
     const { id: worker, leaseMs } = this.worker;
     const args = { worker, number, leaseMs, rule: this.rule, slots, memory, isAlert, seenSerial, grant };
     const askedAtMs = performance.now();
     try {
       const reply = await this.store.run(scripts.take, args, { once: true, replicated: true, deadline: FOREVER });
       this.#noteTrip(askedAtMs);
-      return reply.isRefused || (reply.take && !this.#isFresh(askedAtMs)) ? undefined : reply;
+      if (reply.isRefused) return {};
+      return reply.take && !this.#isFresh(askedAtMs) ? { spentAtMs: reply.take.spentAtMs } : { reply };
     } catch (error) {
-      if (error instanceof NoReplyError) return undefined;
+      if (error instanceof NoReplyError) return {};
       throw error;
     }
   }

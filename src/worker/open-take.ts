@@ -6,7 +6,7 @@ import { expired, failure, isSuspect, lost, moved, type Outcome, RELEASED } from
 import { BatchRun, type Flushed, type RunHost } from '../batch/run.js';
 import { NUMBER_GAP } from '../store/settlement.js';
 import { ownerOf, type Take } from '../store/take.js';
-import type { Spending } from './limits.js';
+import { type Permit, permit, type Spending } from './limits.js';
 import type { Membership } from './membership.js';
 import { describeBatch, runBatch } from './run-batch.js';
 import { CALL_COST, type QueuedSettlement } from './settler.js';
@@ -19,6 +19,8 @@ export class OpenTake implements RunHost {
   onClosed: (() => void) | undefined;
   /** What its one batch has spent, if any limit counts it. */
   spending: Spending | undefined;
+  /** What allows the next call of its handler. */
+  #permit: Permit | undefined;
   #settlement: QueuedSettlement | undefined;
   #alone: number | undefined;
   #isLost = false;
@@ -34,10 +36,12 @@ export class OpenTake implements RunHost {
 
   /**
    * Starts its batches, using up a slot from `slots` for each.
-   * @param takenAtMs When Redis counted them against the rate limit, on the `performance` clock.
+   * @param takenAtMs When the quickest reply could have brought them, on the `performance` clock.
    */
   run(slots: Slot[], takenAtMs: number): void {
-    const { task, limits } = this.membership;
+    const { task, limits, worker } = this.membership;
+    const { quickestMs } = worker.trips;
+    this.#permit = this.spending && permit(this.spending, takenAtMs - quickestMs, quickestMs);
     const runs: BatchRun[] = [];
     for (const { id, key, trigger, envelopes: taken } of this.take.batches) {
       const envelopes = this.#screen(taken);
@@ -147,14 +151,17 @@ export class OpenTake implements RunHost {
     return this.spending !== undefined;
   }
 
-  /** @param isLate The call was counted with the take, and starts too long after it. */
-  pace(envelopes: readonly Envelope[], signal: AbortSignal, isLate = false): Promise<void> {
-    return this.membership.limits.pace(
-      this.take.batches[0]?.key,
-      envelopes,
-      signal,
-      isLate ? this.spending : undefined,
-    );
+  get isLate(): boolean {
+    return this.#permit !== undefined && performance.now() > this.#permit.endsAtMs;
+  }
+
+  async pace(envelopes: readonly Envelope[], signal: AbortSignal, isLate = false): Promise<void> {
+    const late = isLate ? this.#permit : undefined;
+    this.#permit = await this.membership.limits.pace(this.take.batches[0]?.key, envelopes, signal, late);
+  }
+
+  noteStart(count: number): void {
+    if (this.#permit) this.membership.limits.noteStart(this.#permit, this.take.batches[0]?.key, count);
   }
 
   throttle(restMs: number, key: string | undefined): Promise<void> {

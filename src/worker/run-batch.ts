@@ -3,7 +3,6 @@ import { keepsResult } from '../batch/outcome.js';
 import type { BatchRun, Flushed } from '../batch/run.js';
 import { runTraced } from '../batch/tracing.js';
 import { slotLender } from '../client/wait.js';
-import { RATE_MARGIN_MS } from '../store/format.js';
 import type { BatchEvent } from './events.js';
 import type { OpenTake } from './open-take.js';
 import type { Slots } from './slots.js';
@@ -38,9 +37,7 @@ export async function runBatch(
     for (const envelope of flushed.envelopes) if (keepsResult(task, envelope)) take.open().started.push(envelope.id);
     await take.write();
   }
-  if (take.isLimited && performance.now() - takenAtMs > RATE_MARGIN_MS) {
-    await run.pace((signal) => take.pace(flushed.envelopes, signal, true));
-  }
+  if (take.isLate) await run.pace((signal) => take.pace(flushed.envelopes, signal, true));
   if (events.isHeard('batchStart')) events.emit('batchStart', describeBatch(take, flushed, {}));
   const startedAtMs = performance.now();
   const loans = new Loans(slots);

@@ -14,6 +14,7 @@ import type { Result } from '../../store/results.js';
 /** Stands in for a worker and its Redis. It passes each outcome to `report`, and has no limits to wait for. */
 export class LocalRun implements RunHost {
   readonly isLimited = false;
+  readonly isLate = false;
 
   constructor(
     private readonly task: Definition,
@@ -35,6 +36,8 @@ export class LocalRun implements RunHost {
   }
 
   async pace(): Promise<void> {}
+
+  noteStart(): void {}
 
   async throttle(): Promise<void> {}
 

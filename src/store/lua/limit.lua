@@ -129,6 +129,13 @@ function M.refund(args)
   reconsider(args.buffer)
 end
 
+-- Counts a call that has started as of now, in place of when it was allowed.
+function M.recount(args)
+  local rule = cjson.decode(args.rule)
+  refund(checksOf(rule, args.buffer), args.spentAtMs, args.count, 0)
+  M.spend(rule, args.buffer, args.count)
+end
+
 -- Rests the task, or one key. A longer rest that is under way stands.
 function M.throttle(args)
   local restUntil = task.now + args.restMs

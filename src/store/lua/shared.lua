@@ -111,6 +111,15 @@ local function allowance(all, ordinary, args, hasWaited)
     isGap
 end
 
+local function spend(limit, count, urgent)
+  local rates = ratesOf(limit)
+  -- The rates in the code apply again when an override ends.
+  windows.serve(limit.all, limit.definition.rates)
+  windows.serve(limit.ordinary, limit.definition.rates)
+  windows.spend(limit.all, rates, count)
+  if limit.definition.reserve > 0 and count > urgent then windows.spend(limit.ordinary, rates, count - urgent) end
+end
+
 local function refund(limit, spent, kept)
   windows.refund(limit.all, spent.atMs, spent.count, kept.count)
   windows.refund(limit.ordinary, spent.atMs, spent.count - spent.urgent, kept.count - kept.urgent)
@@ -144,11 +153,7 @@ function M.reserve(args)
     place.holdsUntil = reply.waitMs > pollMs and startAt + LATENESS_MS or task.now + patienceMs
   else
     reply.count, reply.urgent, place.fitsAt = count, urgent, nil
-    -- The rates in the code apply again when an override ends.
-    windows.serve(limit.all, limit.definition.rates)
-    windows.serve(limit.ordinary, limit.definition.rates)
-    windows.spend(limit.all, rates, count)
-    if reserve > 0 and count > urgent then windows.spend(limit.ordinary, rates, count - urgent) end
+    spend(limit, count, urgent)
     -- A short batch that fills a gap is not a turn.
     if not isGap then limit.lastServed = limit.lastServed + 1 end
     place.servedAs = isGap and place.servedAs or limit.lastServed
@@ -156,6 +161,14 @@ function M.reserve(args)
   end
   save(limit)
   return reply
+end
+
+-- Counts a call that has started as of now, in place of when it was allowed.
+function M.recount(args)
+  local limit = load()
+  refund(limit, args.spent, { count = 0, urgent = 0 })
+  spend(limit, args.spent.count, args.spent.urgent)
+  save(limit)
 end
 
 local function shortestWindowMs(rates)
