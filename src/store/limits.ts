@@ -53,13 +53,6 @@ export const recountShared = script('limit-recount', {
   reply: {},
 });
 
-/** The same for the rates of a task and of its key. It runs on the task's keys. */
-export const recount = script('recount', {
-  entry: 'limit.recount',
-  args: { rule: text, buffer: optional(text), count: number, spentAtMs: number },
-  reply: {},
-});
-
 export const steerLimit = script('limit-steer', {
   entry: 'shared.steer',
   args: {

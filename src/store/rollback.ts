@@ -24,7 +24,7 @@ interface Resent {
 }
 
 /** One entry of a task's reports. */
-type Report = { keptSerial: number; ran: Ran } | { resent: Resent };
+type Report = { worker: string; era: number; keptSerial: number; ran: Ran } | { resent: Resent };
 
 /** The requests of one task that a worker has run. It takes a bit for each, until all older ones have ended. */
 export class RunLog {

@@ -340,6 +340,12 @@ export const pace = script('pace', {
   reply: { waitMs: optional(number), spentAtMs: optional(number) },
 });
 
+export const recount = script('recount', {
+  entry: 'limit.recount',
+  args: { ...RATES, count: number, spentAtMs: number },
+  reply: {},
+});
+
 export const refund = script('refund', {
   entry: 'limit.refund',
   args: { ...RATES, startAtMs: number, spent: number, kept: number },

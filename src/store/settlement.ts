@@ -51,6 +51,7 @@ export interface SentSettlement extends Omit<Settlement, 'take' | 'envelopes' | 
   serial: number;
   started?: string[];
   isRecovery?: true;
+  isPartition?: true;
   /** Every outcome is in `steps`. */
   isInSteps?: true;
   /** How many outcomes it has, and the ranges of their indexes. */
@@ -204,6 +205,7 @@ class SettleCall {
       serial: take.serial,
       number,
       isRecovery: isRecovery || undefined,
+      isPartition: take.isPartition || undefined,
       isInSteps: isInSteps || undefined,
       started: unlessEmpty(started),
       counts,

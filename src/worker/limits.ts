@@ -11,17 +11,8 @@ import { askAgain } from '../client/steering.js';
 import { slotLender } from '../client/wait.js';
 import type { Broker } from '../store/broker.js';
 import { RATE_MARGIN_MS } from '../store/format.js';
-import {
-  giveBack,
-  PACING,
-  recount,
-  recountShared,
-  reserve,
-  type Share,
-  type Spent,
-  steerLimit,
-} from '../store/limits.js';
-import { type Grant, pace, refund, throttle, type Wants } from '../store/scripts.js';
+import { giveBack, PACING, recountShared, reserve, type Share, type Spent, steerLimit } from '../store/limits.js';
+import { type Grant, pace, recount, refund, throttle, type Wants } from '../store/scripts.js';
 import type { RunOptions, TaskStore } from '../store/task-store.js';
 
 /** What a batch has spent: of each shared limit, and when, of the task's and its key's rates. */

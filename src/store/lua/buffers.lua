@@ -67,11 +67,11 @@ function M.oldest()
   return { high, normal, math.min(normal, low) }, math.min(age, normal, low)
 end
 
--- When the oldest request of any buffer became ready, or will.
+-- When the oldest request of any buffer became ready, or will. It leaves out the lanes that are set aside.
 function M.oldestAnywhere()
   local delayed = backlog.nextDelayed(0)
   local oldest = math.min(M.oldest()[format.LOW], delayed and delayed.readyAt or format.NEVER, meta.lanesDueAt)
-  return math.min(oldest, keyed.oldestAge(), turns.oldestAside())
+  return math.min(oldest, keyed.oldestAge())
 end
 
 -- Starts reading about `expected` requests from a buffer. The reading must be closed.

@@ -62,19 +62,12 @@ local function firstRestingKeys()
   return found
 end
 
--- When the oldest request became ready, or will. Those of paused campaigns are not late, however old they are.
-local function oldestUnpaused()
-  local delayed = backlog.nextDelayed(0)
-  local nextAt = math.min(delayed and delayed.readyAt or format.NEVER, meta.lanesDueAt)
-  return math.min(buffers.oldest()[format.LOW], keyed.oldestAge(), nextAt)
-end
-
 function M.counts()
   -- After Redis's clock has stepped back, a delayed request may look due and not be.
   if meta.clockOffset > 0 then backlog.catchUp() end
   local waiting, _, isBehind = backlog.allWaiting()
   local running, partitioning = 0, 0
-  local oldest = waiting > 0 and oldestUnpaused() or format.NEVER
+  local oldest = waiting > 0 and buffers.oldestAnywhere() or format.NEVER
   for id, take in pairs(takes.all()) do
     if id == meta.partition then
       partitioning, oldest = take.count, math.min(oldest, take.count > 0 and take.oldest or oldest)

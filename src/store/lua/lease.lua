@@ -14,6 +14,7 @@ local rollback = require('rollback')
 local stream = require('stream')
 local takes = require('takes')
 local task = require('task')
+local turns = require('turns')
 local wake = require('wake')
 
 local M = {}
@@ -134,7 +135,7 @@ function M.poll(args)
   for _, id in ipairs(args.held) do
     isHeld[id] = true
   end
-  local endedBefore = math.min(task.now, buffers.oldestAnywhere())
+  local endedBefore = math.min(task.now, buffers.oldestAnywhere(), turns.oldestAside())
   for id, take in pairs(takes.all()) do
     local owner, number = takes.ownerOf(id)
     if owner == args.worker and number <= args.lastNumber and not isHeld[id] then takes.orphan(id) end

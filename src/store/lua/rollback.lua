@@ -102,7 +102,10 @@ end
 -- Stores what a worker has run, if its task is at most once, and restores the locks of its running batches.
 function M.report(args)
   local kept = keptBefore(args.seenSerial)
-  if args.ran and kept then addReport(string.format('{"keptSerial":%d,"ran":%s}', kept, args.ran), args.ranUpToMs) end
+  if args.ran and kept then
+    local json = '{"worker":%s,"era":%d,"keptSerial":%d,"ran":%s}'
+    addReport(json:format(cjson.encode(args.worker), meta.era, kept, args.ran), args.ranUpToMs)
+  end
   for _, lock in ipairs(call('EXISTS', keys.worker .. args.worker) == 1 and args.locks or {}) do
     if not (takes.summary(lock.take) or takes.summary(lock.holder)) then
       takes.open({ id = lock.holder, out = { format.BATCH_MARK .. 'manual' }, count = 0, oldest = task.now }, {})
@@ -145,12 +148,14 @@ local function hasBit(pages, serial)
 end
 
 -- Whether a request that looks as if it were waiting may have run. `readReports` in store/rollback.ts must agree.
-function M.mayHaveRun(serial, readyAt)
+-- With a `settlement`, it leaves out what that take's owner has reported since it took it.
+function M.mayHaveRun(serial, readyAt, settlement)
   if meta.reportsVersion == 0 then return false end
   decoded = decoded or readReports()
   for _, report in ipairs(decoded.ran) do
-    local ran = report.ran
-    if serial <= report.keptSerial and (readyAt < ran.endedBeforeMs or hasBit(ran.pages, serial)) then return true end
+    local isLeftOut = settlement and settlement.serial < report.era and takes.ownerOf(settlement.take) == report.worker
+    local isNamed = readyAt < report.ran.endedBeforeMs or hasBit(report.ran.pages, serial)
+    if serial <= report.keptSerial and isNamed and not isLeftOut then return true end
   end
   for _, resent in ipairs(decoded.resent) do
     if decoded.ranUpTo >= readyAt - resent.lagMs and serial >= resent.firstSerial and serial <= resent.lastSerial then
@@ -158,6 +163,20 @@ function M.mayHaveRun(serial, readyAt)
     end
   end
   return false
+end
+
+-- Whether a take's owner may have reported its requests, because it was running them when Redis went back.
+function M.mayBeReported(settlement)
+  return meta.reportsVersion > 0
+    and settlement.serial < meta.era
+    and not (settlement.isRecovery or settlement.isPartition)
+end
+
+-- Whether a request that its owner hands back is named only because that worker reported while it held the request.
+function M.isReportedInVain(request, settlement)
+  return M.mayBeReported(settlement)
+    and M.mayHaveRun(request.serial, request.readyAt)
+    and not M.mayHaveRun(request.serial, request.readyAt, settlement)
 end
 
 -- Drops the reports once every request that they could be about has ended. A resend may still come, and needs to know

@@ -48,17 +48,20 @@ local function endingInstead(step, bufferName, isPartition)
   return finish.purged(task.rule().ignoreResult)(step)
 end
 
-local function applyStep(step, args, isPartition)
+local function applyStep(step, settlement, args)
   step.error = step.error and args.errors[step.error]
   if step.code and step.code ~= 'R' then return finish.request(step, step, args.resultMs) end
   local bufferName, tag = tags.split(step.lane)
-  local ending = endingInstead(step, bufferName, isPartition)
+  local ending = endingInstead(step, bufferName, settlement.take == meta.partition)
   if ending then return finish.request(step, ending, args.resultMs) end
   local campaign, id = campaigns.ofLane(tag), line.header(step.line)
   if step.code == 'R' then
     finish.publish(step.line, step, args.resultMs)
     bufferName, step.readyAt, step.serial = format.MAIN_BUFFER, task.now + step.wait, task.serials(1)
     step.offset = meta.clockOffset
+  elseif rollback.isReportedInVain(step, settlement) then
+    -- It is to run again, and no report names a new serial.
+    step.serial = task.serials(1)
   end
   ids.drop(id)
   -- A very late outcome may find that its campaign has expired.
@@ -75,7 +78,7 @@ local function applyWhole(settlement, members, args)
     task.onExit(announce)
   end
   for _, step in ipairs(settlement.steps or {}) do
-    applyStep(step, args)
+    applyStep(step, settlement, args)
   end
 end
 
@@ -124,7 +127,7 @@ end
 
 -- For a request that was replaced while it was being partitioned. The one that took its place follows it to its key, or
 -- a collapse key that is sent often enough might never get there.
-local function forwardReplacement(step, args)
+local function forwardReplacement(step, settlement, args)
   local _, flags = line.header(step.line)
   local collapseKey = not step.code and collapse.keyIn(flags)
   local latest = collapseKey and collapse.latest(collapseKey)
@@ -132,22 +135,21 @@ local function forwardReplacement(step, args)
   if not (place and place.serial == step.serial and lanes.holds(place)) then return end
   local request = lanes.remove(place)
   request.lane = tags.split(step.lane) .. tags.tagOf(request.lane)
-  applyStep(request, args, true)
+  applyStep(request, settlement, args)
 end
 
 -- The first to reach a request stands: its owner, a recovery or a revoke. Gives how many open requests it ended, and
 -- whether it changed anything.
 local function applySteps(settlement, take, args)
   local state, ended, isNew = keys.takeState .. settlement.take, 0, false
-  local isPartition = settlement.take == meta.partition
   if take then call('HSET', state, 'isContested', '1') end
   for _, step in ipairs(settlement.steps or {}) do
     local isFirst = take and call('HSETNX', state, 'ended:' .. step.index, '') == 1
     if isFirst or (not settlement.isRecovery and correctLoss(step, settlement.take)) then
-      applyStep(step, args, isPartition)
+      applyStep(step, settlement, args)
       ended, isNew = ended + (isFirst and 1 or 0), true
-    elseif isPartition then
-      forwardReplacement(step, args)
+    elseif settlement.take == meta.partition then
+      forwardReplacement(step, settlement, args)
     end
   end
   return ended, isNew
@@ -162,7 +164,7 @@ end
 local function applyAfterRollback(settlement, args)
   receipts.once({ caller = settlement.take, number = settlement.number }, function()
     for _, step in ipairs(settlement.steps or {}) do
-      if retake(step) then applyStep(step, args) end
+      if retake(step) then applyStep(step, settlement, args) end
     end
     addCounts(settlement)
     return true
@@ -212,8 +214,8 @@ local function apply(settlement, members, args)
   local isDone, isContested = unpack(call('HMGET', keys.takeState .. id, 'done:' .. settlement.number, 'isContested'))
   if isDone and not settlement.isRecovery then return false end
   local isLost = not take or takes.isOrphan(id)
-  local needsSteps = isLost or isContested or (settlement.returning and mayBeRevoked(settlement, members))
-  if needsSteps and not settlement.isInSteps then return true end
+  local checksEach = settlement.returning and (rollback.mayBeReported(settlement) or mayBeRevoked(settlement, members))
+  if (isLost or isContested or checksEach) and not settlement.isInSteps then return true end
 
   for _, started in ipairs(not isLost and settlement.started or {}) do
     results.write(started, 'B', nil, nil, args.resultMs)

@@ -1,0 +1,61 @@
+// A batch that was running when Redis went back in time hands its requests back.
+import { describe, expect, test } from 'vitest';
+import { gate, range, sendAll } from '../support/harness.js';
+import { ownProxy, ownRedis } from '../support/servers.js';
+import { echo, outcomes } from '../worker-faults/stage.js';
+import { BUFFERS, startTask, untilEmpty } from './support.js';
+
+describe.each(['lost', 'kept'])('where Redis has %s the take', (fate) => {
+  test.each(BUFFERS)('requests that are released after their worker has reported run again, %s', async (_, buffer) => {
+    const redis = await ownRedis();
+    const held = gate();
+    const { app, task, worker, batches } = await startTask(redis, { flushEvery: 3, ...buffer }, async (requests) => {
+      if (batches.length > 1) return echo(requests);
+      await held.opened;
+      for (const request of requests) request.release();
+    });
+    await task.pause();
+    const group = await sendAll(task, range(3));
+    if (fate === 'lost') await redis.client.save();
+    await task.resume();
+    await expect.poll(() => batches).toHaveLength(1);
+    if (fate === 'kept') await redis.client.save();
+    // The worker sees a write that Redis will lose.
+    await (await sendAll(task, range(3, 3))).get();
+    await redis.kill();
+    await redis.start();
+    await expect.poll(() => app.logged.join()).toContain('Redis lost writes');
+    const ended = new Promise((resolve) => worker.once('batchEnd', resolve));
+    held.open();
+    await ended;
+    await task.resume();
+    await group.settled();
+    expect(await outcomes(group)).toEqual(range(3));
+  });
+});
+
+test('a release that is sent again does not free requests which another worker has run since', async () => {
+  const redis = await ownRedis();
+  const proxy = await ownProxy(redis);
+  const held = gate();
+  const release = async (requests) => {
+    await held.opened;
+    for (const request of requests) request.release();
+  };
+  const first = await startTask(proxy, { flushEvery: 3 }, release, { lease: 15 });
+  await sendAll(first.task, range(3));
+  await expect.poll(() => first.batches).toHaveLength(1);
+  const second = await startTask(redis, { flushEvery: 3 }, echo, { lease: 15 });
+  await redis.client.save();
+  const dropped = proxy.dropReply('settle', 'refuse');
+  held.open();
+  await dropped;
+  await expect.poll(() => second.batches).toHaveLength(1);
+  await untilEmpty(second.task);
+  await redis.kill();
+  await redis.start();
+  await expect.poll(() => second.app.logged.join()).toContain('Redis lost writes');
+  proxy.restore();
+  await expect.poll(() => second.task.stats()).toMatchObject({ waiting: 0, running: 0, dead: 3 });
+  expect([first.batches.length, second.batches.length]).toEqual([1, 1]);
+});
