@@ -1,5 +1,5 @@
 import { randomBytes } from 'node:crypto';
-import { COLLAPSES } from '../batch/envelope.js';
+import { COLLAPSES, OWN_ID } from '../batch/envelope.js';
 import { aboutTask, ClosedError, ConnectError, QueueFullError } from '../batch/errors.js';
 import { type Deadline, FOREVER } from '../broker/deadlines.js';
 import { NoReplyError } from '../broker/faults.js';
@@ -183,8 +183,8 @@ export class Producer {
       this.#leadMs = receipt.nowMs - performance.now();
       if (receipt.isFirstCall) await this.broker.listTask(this.store.name);
       answer = (pending, offset) => {
-        // A replacement needs no room, so it is not refused because a send before it was.
-        if (offset > (receipt.handled ?? Infinity) && pending.requests.some(collapses)) unseen.push(pending);
+        // A replacement or a duplicate needs no room, so it is not refused because a send before it was.
+        if (offset > (receipt.handled ?? Infinity) && pending.requests.some(mayNeedNoRoom)) unseen.push(pending);
         else pending.resolve(partOf(receipt, offset, pending));
       };
     } catch (error) {
@@ -257,6 +257,10 @@ function isPlain([first]: readonly Outgoing[], { runs, maxWaiting }: EnqueueCall
 
 function collapses({ flags }: Outgoing): boolean {
   return flags !== '' && flags.includes(COLLAPSES);
+}
+
+function mayNeedNoRoom(request: Outgoing): boolean {
+  return collapses(request) || request.flags.includes(OWN_ID);
 }
 
 /** How many of the sends from `start` on go in one call. */

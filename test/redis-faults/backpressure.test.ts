@@ -110,4 +110,15 @@ describe('maxWaiting', () => {
     const error = await failing;
     expect([error.name, error.sent.accepted]).toEqual(['ClosedError', 5]);
   });
+
+  test('a duplicate is reported as one, even after a call of the same turn met maxWaiting', async () => {
+    const task = makeApp(redis).batches('task', { flushEvery: 1, maxWaiting: 1 });
+    await task.applyAsync([], { id: 'a' });
+    const [full, again] = await Promise.allSettled([
+      task.applyAsync([], { id: 'b' }),
+      task.applyAsync([], { id: 'a' }),
+    ]);
+    expect(full.reason.name).toBe('QueueFullError');
+    expect(again).toMatchObject({ value: { duplicate: true } });
+  });
 });
