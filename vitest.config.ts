@@ -5,13 +5,13 @@ import { BaseSequencer, type TestSpecification } from 'vitest/node';
 /** What `npm run test:slow` runs, and `npm test` leaves out: long runs, and tests that need more than Node and Redis. */
 const SLOW = [
   'test/{package,chaos,celery,dashboard,examples,docs,setup}/**/*.test.ts',
-  'test/worker-faults/idle-size.test.ts',
+  'test/{engine/cost,worker-faults/idle-size}.test.ts',
 ];
 
 /** The files that take longest, and then those that take longer than most. */
 const LONG_FILES = [
   /\/test\/(package\/(git-url|package)|chaos\/|model\/|celery\/|worker-faults\/idle-size)/,
-  /\/test\/(cli\/|dashboard\/|docs\/|examples\/|\w+-faults\/|\w+\/(cluster|faults|promises|rollback)\.)/,
+  /\/test\/(cli\/|dashboard\/|docs\/|examples\/|\w+-faults\/|\w+\/(cluster|faults|late|promises|rollback)\.)/,
 ];
 
 /** Starts long files first, so that none runs alone at the end. In a fresh clone, Vitest would go by their sizes. */

@@ -1,8 +1,8 @@
 import { App, NoOutcomeError, RevokedError, SupersededError } from 'sheaf';
 import { describe, expect, test } from 'vitest';
-import { BUFFERS, decline, HELD, HOUR_MS, MINUTE_MS, shiftClock, sorted, startTask } from '../engine/support.js';
+import { BUFFERS, decline, HELD, HOUR_MS, MINUTE_MS, shiftClock, sorted, startTask } from '../support/engine.js';
 import { gate, keysOf, makeApp, range, sendAll, useRedis } from '../support/harness.js';
-import { caller, keyNamed, makeProxy, outcomes, startWitness } from '../worker-faults/stage.js';
+import { caller, keyNamed, makeProxy, outcomes, startWitness } from '../support/stage.js';
 
 const redis = useRedis();
 

@@ -3,7 +3,7 @@ import { App, CampaignError, EncodeError, OptionError, SchemaError, SendError } 
 import { describe, expect, onTestFinished, test } from 'vitest';
 import { z } from 'zod';
 import { keysOf, makeApp, range, startWorker, useRedis } from '../support/harness.js';
-import { caller, echo, makeProxy } from '../worker-faults/stage.js';
+import { caller, echo, makeProxy } from '../support/stage.js';
 import { decline, ended, REPORTS, resultsOf, sorted, startTask, toCall, withId } from './support.js';
 
 const redis = useRedis();

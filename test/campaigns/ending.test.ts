@@ -1,8 +1,8 @@
 import { CampaignError, TimeoutError } from 'sheaf';
 import { describe, expect, test } from 'vitest';
-import { HOUR_MS, shiftClock } from '../engine/support.js';
+import { HOUR_MS, shiftClock } from '../support/engine.js';
 import { gate, keysOf, makeApp, range, useRedis } from '../support/harness.js';
-import { caller, echo } from '../worker-faults/stage.js';
+import { caller, echo } from '../support/stage.js';
 import {
   BUFFERS,
   decline,

@@ -1,10 +1,10 @@
 import { CampaignError } from 'sheaf';
 import { describe, expect, test } from 'vitest';
-import { HOUR_MS, shiftClock, untilEmpty } from '../engine/support.js';
 import { setClock } from '../support/clock.js';
+import { HOUR_MS, shiftClock, untilEmpty } from '../support/engine.js';
 import { baseOf, gate, keysOf, range, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
-import { caller, echo, makeProxy, startWitness } from '../worker-faults/stage.js';
+import { caller, echo, makeProxy, startWitness } from '../support/stage.js';
 import { delivered, ended, outcomesOf, REPORTS, sealed, sorted, startReports, toCall } from './support.js';
 
 const redis = useRedis();

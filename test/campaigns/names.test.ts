@@ -1,6 +1,6 @@
 import { App, CampaignError } from 'sheaf';
 import { describe, expect, test } from 'vitest';
-import { HOUR_MS, shiftClock } from '../engine/support.js';
+import { HOUR_MS, shiftClock } from '../support/engine.js';
 import { makeApp, useRedis } from '../support/harness.js';
 import { decline, HELD, startTask, withId } from './support.js';
 

@@ -1,7 +1,7 @@
 import { describe, expect, test } from 'vitest';
-import { HOUR_MS, shiftClock } from '../engine/support.js';
+import { HOUR_MS, shiftClock } from '../support/engine.js';
 import { gate, makeApp, range, sendAll, useRedis } from '../support/harness.js';
-import { caller } from '../worker-faults/stage.js';
+import { caller } from '../support/stage.js';
 import { BUFFERS, decline, HELD, startTask, toCall } from './support.js';
 
 const redis = useRedis();

@@ -1,7 +1,7 @@
 import { expect, onTestFinished, test } from 'vitest';
 import { gate, range, sendAll, useRedis } from '../support/harness.js';
 import { startProxy } from '../support/proxy.js';
-import { caller } from '../worker-faults/stage.js';
+import { caller } from '../support/stage.js';
 import { startTask, toCall } from './support.js';
 
 const redis = useRedis();

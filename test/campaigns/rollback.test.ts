@@ -1,8 +1,8 @@
 import { describe, expect, test } from 'vitest';
-import { untilCalled, untilEmpty } from '../engine/support.js';
+import { untilCalled, untilEmpty } from '../support/engine.js';
 import { gate, makeApp, range } from '../support/harness.js';
 import { ownProxy, ownRedis } from '../support/servers.js';
-import { caller, echo } from '../worker-faults/stage.js';
+import { caller, echo } from '../support/stage.js';
 import {
   BUFFERS,
   delivered,

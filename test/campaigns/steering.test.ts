@@ -1,9 +1,9 @@
 import { describe, expect, test } from 'vitest';
 import { steerCampaign } from '../../dist/store/scripts.js';
-import { HOUR_MS, shiftClock } from '../engine/support.js';
+import { HOUR_MS, shiftClock } from '../support/engine.js';
 import { gate, range, useRedis } from '../support/harness.js';
 import { runScript } from '../support/scripts.js';
-import { caller, keyNamed } from '../worker-faults/stage.js';
+import { caller, keyNamed } from '../support/stage.js';
 import { BUFFERS, decline, ended, HELD, resultsOf, sorted, startTask, toCall, withId } from './support.js';
 
 const redis = useRedis();

@@ -1,8 +1,8 @@
 import { expect } from 'vitest';
 import { keysOf, makeApp, range, startWorker } from '../support/harness.js';
-import { caller } from '../worker-faults/stage.js';
+import { caller } from '../support/stage.js';
 
-export { BUFFERS, decline, HELD, sorted, startTask } from '../engine/support.js';
+export { BUFFERS, decline, HELD, sorted, startTask } from '../support/engine.js';
 
 export const toCall = (value) => ({ args: [value] });
 export const withId = (value) => ({ args: [value], id: String(value) });

@@ -1,6 +1,6 @@
 import { readFile } from 'node:fs/promises';
 import { expect, test } from 'vitest';
-import { HELD, shiftClock } from '../engine/support.js';
+import { HELD, shiftClock } from '../support/engine.js';
 import { gate, makeApp, range, recorder, serve, useRedis } from '../support/harness.js';
 import { answer, button, openFirstLetter, region, shows, tells, useBrowser } from './browser.js';
 import { startDashboard, withDeadLetters } from './support.js';

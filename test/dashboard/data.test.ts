@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { shiftClock } from '../engine/support.js';
+import { shiftClock } from '../support/engine.js';
 import { makeApp, range, sendAll, serve, startWorker, testPrefix, useRedis } from '../support/harness.js';
 import { ownProxy } from '../support/servers.js';
 import { http, post, startDashboard, withDeadLetters, withSupersededLetter } from './support.js';

@@ -1,6 +1,6 @@
 // The page says only what is so, and does only what was chosen.
 import { describe, expect, test } from 'vitest';
-import { HELD, shiftClock } from '../engine/support.js';
+import { HELD, shiftClock } from '../support/engine.js';
 import { gate, makeApp, range, sendAll, serve, startWorker, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
 import { ownProxy } from '../support/servers.js';

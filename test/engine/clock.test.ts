@@ -1,8 +1,8 @@
 import { describe, expect, test } from 'vitest';
+import { BUFFERS, drain, HELD, HOUR_MS, MINUTE_MS, shiftClock, startTask, untilCalled } from '../support/engine.js';
 import { gate, makeApp, range, sendAll, startWorker, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
-import { caller, EMPTY, echo, lost, makeProxy, outcomes } from '../worker-faults/stage.js';
-import { BUFFERS, drain, HELD, HOUR_MS, MINUTE_MS, shiftClock, startTask, untilCalled } from './support.js';
+import { caller, EMPTY, echo, lost, makeProxy, outcomes } from '../support/stage.js';
 
 const redis = useRedis();
 

@@ -4,9 +4,9 @@ import { createInterface } from 'node:readline';
 import { registerMetrics } from 'sheaf/metrics';
 import { describe, expect, test } from 'vitest';
 import { http, startDashboard } from '../dashboard/support.js';
+import { BUFFERS, decline, HELD, startTask } from '../support/engine.js';
 import { gate, makeApp, range, sendAll, startWorker, testPrefix, useRedis } from '../support/harness.js';
-import { EMPTY } from '../worker-faults/stage.js';
-import { BUFFERS, decline, HELD, startTask } from './support.js';
+import { EMPTY } from '../support/stage.js';
 
 const redis = useRedis();
 

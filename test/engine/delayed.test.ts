@@ -2,8 +2,8 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { auditTask } from '../support/audit.js';
+import { drain, HELD, HOUR_MS, ONE_KEY, shiftClock, startTask } from '../support/engine.js';
 import { baseOf, makeApp, range, recorder, sendAll, startWorker, useRedis } from '../support/harness.js';
-import { drain, HELD, HOUR_MS, ONE_KEY, shiftClock, startTask } from './support.js';
 
 const redis = useRedis();
 

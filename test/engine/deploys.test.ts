@@ -1,9 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
+import { BUFFERS, ONE_KEY, sorted, startTask, untilEmpty } from '../support/engine.js';
 import { gate, makeApp, range, sendAll, startWorker, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
-import { caller, EMPTY, echo, lost, outcomes } from '../worker-faults/stage.js';
-import { BUFFERS, ONE_KEY, sorted, startTask, untilEmpty } from './support.js';
+import { caller, EMPTY, echo, lost, outcomes } from '../support/stage.js';
 
 const redis = useRedis();
 

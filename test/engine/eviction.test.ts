@@ -1,7 +1,17 @@
 import { describe, expect, test } from 'vitest';
+import {
+  BUFFERS,
+  decline,
+  drain,
+  HELD,
+  HOUR_MS,
+  shiftClock,
+  sorted,
+  startTask,
+  untilEmpty,
+} from '../support/engine.js';
 import { gate, range, sendAll, useRedis } from '../support/harness.js';
-import { caller, EMPTY, echo, makeProxy } from '../worker-faults/stage.js';
-import { BUFFERS, decline, drain, HELD, HOUR_MS, shiftClock, sorted, startTask, untilEmpty } from './support.js';
+import { caller, EMPTY, echo, makeProxy } from '../support/stage.js';
 
 const redis = useRedis(['--maxmemory-policy', 'volatile-lru']);
 

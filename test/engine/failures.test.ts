@@ -1,8 +1,8 @@
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { ONE_KEY, startTask, untilEmpty } from '../support/engine.js';
 import { range, sendAll, testPrefix, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
-import { caller, EMPTY, echo, outcomes } from '../worker-faults/stage.js';
-import { ONE_KEY, startTask, untilEmpty } from './support.js';
+import { caller, EMPTY, echo, outcomes } from '../support/stage.js';
 
 const redis = useRedis();
 

@@ -1,10 +1,20 @@
 import { ResultExpiredError, RevokedError } from 'sheaf';
 import { describe, expect, test } from 'vitest';
 import { enqueue } from '../../dist/store/scripts.js';
+import {
+  BUFFERS,
+  decline,
+  drain,
+  HELD,
+  HOUR_MS,
+  ONE_KEY,
+  shiftClock,
+  startTask,
+  untilEmpty,
+} from '../support/engine.js';
 import { gate, keysOf, makeApp, range, sendAll, startWorker, useRedis } from '../support/harness.js';
 import { runScript } from '../support/scripts.js';
-import { caller, EMPTY, echo, outcomes } from '../worker-faults/stage.js';
-import { BUFFERS, decline, drain, HELD, HOUR_MS, ONE_KEY, shiftClock, startTask, untilEmpty } from './support.js';
+import { caller, EMPTY, echo, outcomes } from '../support/stage.js';
 
 const redis = useRedis();
 

@@ -1,8 +1,8 @@
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { ONE_KEY, startTask, untilCalled, untilEmpty } from '../support/engine.js';
 import { gate, makeApp, range, sendAll, startWorker, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
-import { caller, EMPTY, echo, makeProxy } from '../worker-faults/stage.js';
-import { ONE_KEY, startTask, untilCalled, untilEmpty } from './support.js';
+import { caller, EMPTY, echo, makeProxy } from '../support/stage.js';
 
 const redis = useRedis();
 

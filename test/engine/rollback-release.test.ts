@@ -1,9 +1,9 @@
 // A batch that was running when Redis went back in time hands its requests back.
 import { describe, expect, test } from 'vitest';
+import { BUFFERS, startTask, untilEmpty } from '../support/engine.js';
 import { gate, range, sendAll } from '../support/harness.js';
 import { ownProxy, ownRedis } from '../support/servers.js';
-import { echo, outcomes } from '../worker-faults/stage.js';
-import { BUFFERS, startTask, untilEmpty } from './support.js';
+import { echo, outcomes } from '../support/stage.js';
 
 describe.each(['lost', 'kept'])('where Redis has %s the take', (fate) => {
   test.each(BUFFERS)('requests that are released after their worker has reported run again, %s', async (_, buffer) => {

@@ -1,9 +1,9 @@
 // Operators act on a task whose worker is still running a batch that Redis has forgotten.
 import { describe, expect, test } from 'vitest';
+import { BUFFERS, startTask } from '../support/engine.js';
 import { gate, range } from '../support/harness.js';
 import { ownRedis } from '../support/servers.js';
-import { echo } from '../worker-faults/stage.js';
-import { BUFFERS, startTask } from './support.js';
+import { echo } from '../support/stage.js';
 
 /** Of eight requests in a campaign, five are running when Redis goes back to a snapshot in which all were waiting. */
 async function crashMidBatch(options, concurrency) {

@@ -1,12 +1,12 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { poll } from '../../dist/store/scripts.js';
+import { BUFFERS, decline, drain, ONE_KEY, sorted, startTask, untilEmpty } from '../support/engine.js';
 import { gate, keysOf, makeApp, range, recorder, sendAll, startWorker } from '../support/harness.js';
 import { runScript } from '../support/scripts.js';
 import { ownSentinel } from '../support/sentinel.js';
 import { ownProxy, ownRedis } from '../support/servers.js';
-import { caller, EMPTY, echo, outcomes } from '../worker-faults/stage.js';
-import { BUFFERS, decline, drain, ONE_KEY, sorted, startTask, untilEmpty } from './support.js';
+import { caller, EMPTY, echo, outcomes } from '../support/stage.js';
 
 // Of 23 requests, these options run 20, and leave 3 until they are flushed.
 const BY_FIVES = { flushEvery: 5, flushInterval: 3_600 };

@@ -6,7 +6,7 @@ import * as format from '../../dist/store/format.js';
 import { bundleLua } from '../../scripts/bundle-lua.js';
 import { auditTask } from '../support/audit.js';
 import { baseOf, range, sendAll, useRedis } from '../support/harness.js';
-import { caller } from '../worker-faults/stage.js';
+import { caller } from '../support/stage.js';
 
 const redis = useRedis();
 

@@ -1,10 +1,10 @@
 import { describe, expect, test } from 'vitest';
 import { readState } from '../support/audit.js';
 import { setClock } from '../support/clock.js';
+import { BUFFERS, decline, drain, HELD, HOUR_MS, ONE_KEY, startTask, untilEmpty } from '../support/engine.js';
 import { gate, makeApp, range, recorder, sendAll, startWorker, testPrefix, useRedis } from '../support/harness.js';
 import { ownRedis } from '../support/servers.js';
-import { caller, EMPTY, echo, makeProxy } from '../worker-faults/stage.js';
-import { BUFFERS, decline, drain, HELD, HOUR_MS, ONE_KEY, startTask, untilEmpty } from './support.js';
+import { caller, EMPTY, echo, makeProxy } from '../support/stage.js';
 
 const redis = useRedis();
 

@@ -1,7 +1,7 @@
 import { describe, expect, test } from 'vitest';
-import { HELD, HOUR_MS, MINUTE_MS, shiftClock, sorted, startTask } from '../engine/support.js';
+import { HELD, HOUR_MS, MINUTE_MS, shiftClock, sorted, startTask } from '../support/engine.js';
 import { keysOf, makeApp, range, sendAll, useRedis } from '../support/harness.js';
-import { caller, keyNamed } from '../worker-faults/stage.js';
+import { caller, keyNamed } from '../support/stage.js';
 import { busiest } from './support.js';
 
 const redis = useRedis();

@@ -4,7 +4,7 @@ import { connect, createServer } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, onTestFinished, test } from 'vitest';
 import { makeApp, range, recorder, sendAll, startWorker, useRedis } from '../support/harness.js';
-import { caller, makeProxy } from '../worker-faults/stage.js';
+import { caller, makeProxy } from '../support/stage.js';
 import { busiest } from './support.js';
 
 const redis = useRedis();

@@ -1,7 +1,7 @@
 import { expect, onTestFinished, test } from 'vitest';
-import { HOUR_MS, shiftClock, startTask } from '../engine/support.js';
+import { HOUR_MS, shiftClock, startTask } from '../support/engine.js';
 import { makeApp, range, recorder, sendAll, serve, startWorker, useRedis } from '../support/harness.js';
-import { keyNamed, makeProxy } from '../worker-faults/stage.js';
+import { keyNamed, makeProxy } from '../support/stage.js';
 import { busiest } from './support.js';
 
 const redis = useRedis();

@@ -12,7 +12,7 @@ import {
   testPrefix,
   useRedis,
 } from '../support/harness.js';
-import { makeProxy } from '../worker-faults/stage.js';
+import { makeProxy } from '../support/stage.js';
 import { busiest, serveShared } from './support.js';
 
 const redis = useRedis();

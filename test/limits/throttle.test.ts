@@ -1,9 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { App } from 'sheaf';
 import { expect, test } from 'vitest';
-import { HOUR_MS, shiftClock, sorted, startTask } from '../engine/support.js';
+import { HOUR_MS, shiftClock, sorted, startTask } from '../support/engine.js';
 import { makeApp, range, sendAll, serve, startWorker, useRedis } from '../support/harness.js';
-import { echo } from '../worker-faults/stage.js';
+import { echo } from '../support/stage.js';
 import { serveShared } from './support.js';
 
 const redis = useRedis();

@@ -2,7 +2,7 @@
 import { Worker as Thread } from 'node:worker_threads';
 import { beforeEach, expect, test, vi } from 'vitest';
 import { gate, makeApp, range, sendAll, startWorker, useRedis } from '../support/harness.js';
-import { makeProxy } from '../worker-faults/stage.js';
+import { makeProxy } from '../support/stage.js';
 import { serveShared } from './support.js';
 
 const redis = useRedis();

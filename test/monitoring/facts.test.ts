@@ -2,7 +2,7 @@
 import { registerMetrics } from 'sheaf/metrics';
 import { describe, expect, test } from 'vitest';
 import { ask, run } from '../cli/support.js';
-import { HELD, shiftClock, startTask } from '../engine/support.js';
+import { HELD, shiftClock, startTask } from '../support/engine.js';
 import { gate, keysOf, makeApp, range, sendAll, serve, startWorker, useRedis } from '../support/harness.js';
 import { samplesOf } from './support.js';
 

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
-import { HOUR_MS, shiftClock, startTask } from '../engine/support.js';
+import { HOUR_MS, shiftClock, startTask } from '../support/engine.js';
 import { gate, keysOf, makeApp, range, startWorker, useRedis } from '../support/harness.js';
 
 const redis = useRedis();

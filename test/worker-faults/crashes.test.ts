@@ -3,7 +3,7 @@ import { readState } from '../support/audit.js';
 import { range, sendAll, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
 import { ownRedis } from '../support/servers.js';
-import { caller, EMPTY, echo, keyNamed, lost, outcomes, startWitness } from './stage.js';
+import { caller, EMPTY, echo, keyNamed, lost, outcomes, startWitness } from '../support/stage.js';
 
 const redis = useRedis();
 

@@ -2,7 +2,7 @@ import { expect, test } from 'vitest';
 import { setClock } from '../support/clock.js';
 import { baseOf, keysOf, range, sendAll, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
-import { caller, EMPTY, keyNamed, startWitness } from './stage.js';
+import { caller, EMPTY, keyNamed, startWitness } from '../support/stage.js';
 
 const redis = useRedis();
 

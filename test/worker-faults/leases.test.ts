@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { gate, range, sendAll, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
-import { caller, EMPTY, echo, keyNamed, lost, makeProxy, outcomes, startWitness } from './stage.js';
+import { caller, EMPTY, echo, keyNamed, lost, makeProxy, outcomes, startWitness } from '../support/stage.js';
 
 const redis = useRedis();
 

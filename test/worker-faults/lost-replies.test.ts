@@ -2,7 +2,7 @@ import { describe, expect, test } from 'vitest';
 import { readState } from '../support/audit.js';
 import { gate, range, sendAll, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
-import { caller, EMPTY, echo, keyNamed, lost, makeProxy, outcomes, startWitness } from './stage.js';
+import { caller, EMPTY, echo, keyNamed, lost, makeProxy, outcomes, startWitness } from '../support/stage.js';
 
 const redis = useRedis();
 

@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { gate, keysOf, range, sendAll, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
-import { caller, EMPTY, echo, lost, makeProxy, outcomes, startWitness } from './stage.js';
+import { caller, EMPTY, echo, lost, makeProxy, outcomes, startWitness } from '../support/stage.js';
 
 const redis = useRedis();
 

@@ -1,7 +1,7 @@
 import { expect } from 'vitest';
-import { setClock } from '../support/clock.js';
-import { makeApp, range, recorder, startWorker } from '../support/harness.js';
-import { keyNamed } from '../worker-faults/stage.js';
+import { setClock } from './clock.js';
+import { makeApp, range, recorder, startWorker } from './harness.js';
+import { keyNamed } from './stage.js';
 
 export const MINUTE_MS = 60_000;
 export const HOUR_MS = 3_600_000;

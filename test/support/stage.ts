@@ -1,6 +1,6 @@
 import { onTestFinished } from 'vitest';
-import { makeApp, recorder, startWorker, testPrefix } from '../support/harness.js';
-import { startProxy } from '../support/proxy.js';
+import { makeApp, recorder, startWorker, testPrefix } from './harness.js';
+import { startProxy } from './proxy.js';
 
 /** A proxy to the file's Redis. Make it before the apps that use it, so that it stops after them. */
 export async function makeProxy(redis) {
