@@ -69,12 +69,13 @@ export function runBatchMiddleware(
     };
   });
   const subject = `${where}: a batch middleware`;
+  const handle = (): unknown => {
+    const open = stillOpen();
+    return open.length > 0 ? handler(open, batch) : undefined;
+  };
   return runLayers(layers, undefined, {
     subject,
-    async run() {
-      const open = stillOpen();
-      return open.length > 0 ? handler(open, batch) : undefined;
-    },
+    run: async () => (stillOpen().length > 0 ? call.start(handle) : undefined),
     skip() {
       if (stillOpen().length === 0) return;
       throw new OptionError(`${subject} returned without calling next(). Await it, or give each request an outcome.`);
