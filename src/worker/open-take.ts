@@ -117,7 +117,7 @@ export class OpenTake implements RunHost {
     settlement.envelopes.push(envelope);
     settlement.outcomes.push(outcome);
     settlement.cost += costOf(envelope, outcome);
-    if (outcome.kind === 'release' && !this.take.isPartition) this.membership.reporter.ran.delete(envelope);
+    if (outcome.kind === 'release' && !this.take.isPartition) this.membership.reporter.noteRelease(this.take, envelope);
   };
 
   /** The settlement that is being filled. Opening one also has Redis say, shortly, whether the take is lost. */

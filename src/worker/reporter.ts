@@ -23,6 +23,8 @@ export class Reporter {
 
   #era = 0;
   #reportedSerial = 0;
+  /** Takes up to this serial are in a report, which may still be on its way. */
+  #namedSerial = 0;
   #reporting: Promise<void> | undefined;
 
   constructor(private readonly membership: Membership) {}
@@ -36,6 +38,14 @@ export class Reporter {
   noteTake({ serial, isPartition, acksLate, batches }: Take): void {
     this.#see(serial);
     if (!isPartition && !acksLate) for (const { envelopes } of batches) this.ran.add(envelopes);
+  }
+
+  /**
+   * For a request that is handed back. One that a report names gets a new serial, and runs under that. Its old serial
+   * stays in the log, since Redis may go back to it again.
+   */
+  noteRelease(take: Take, envelope: Envelope): void {
+    if (take.serial > this.#namedSerial) this.ran.delete(envelope);
   }
 
   /** @param isChecked Redis has checked the last serial that was seen, and lost none up to it. */
@@ -76,6 +86,7 @@ export class Reporter {
     const { membership, seenSerial } = this;
     const { task, worker, store, running } = membership;
     const ran = task.acksLate ? { ranUpToMs: 0 } : this.ran.encode();
+    this.#namedSerial = seenSerial;
     const locked = (task.exclusive ? running : []).map((batch) => ({ batch, holder: membership.newTakeId() }));
     const locks = locked.map(({ batch: { take, run }, holder }) => {
       return { take: take.take.id, holder, name: bufferOf(run.flushed.key) };

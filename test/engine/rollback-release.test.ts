@@ -59,3 +59,39 @@ test('a release that is sent again does not free requests which another worker h
   await expect.poll(() => second.task.stats()).toMatchObject({ waiting: 0, running: 0, dead: 3 });
   expect([first.batches.length, second.batches.length]).toEqual([1, 1]);
 });
+
+test('released requests that have run do not run again when Redis restarts twice from one snapshot', async () => {
+  const redis = await ownRedis();
+  const held = gate();
+  const done = [];
+  const handler = async (requests) => {
+    if (batches.length > 1) {
+      done.push(...requests.map(({ args: [value] }) => value));
+      return echo(requests);
+    }
+    await held.opened;
+    for (const request of requests) request.release();
+  };
+  const { app, task, worker, batches } = await startTask(redis, { flushEvery: 3 }, handler, { lease: 15 });
+  const restart = async (count) => {
+    await redis.kill();
+    await redis.start();
+    await expect.poll(() => app.logged.join().match(/Redis lost writes/g)).toHaveLength(count);
+  };
+  await task.pause();
+  const group = await sendAll(task, range(3));
+  await redis.client.save();
+  await task.resume();
+  await expect.poll(() => batches).toHaveLength(1);
+  await restart(1);
+  const ended = new Promise((resolve) => worker.once('batchEnd', resolve));
+  held.open();
+  await ended;
+  await task.resume();
+  await group.settled();
+  expect(done).toEqual(range(3));
+  await restart(2);
+  await task.resume();
+  await untilEmpty(task);
+  expect(done).toEqual(range(3));
+});
