@@ -1,5 +1,5 @@
 import { randomBytes } from 'node:crypto';
-import { COLLAPSES, OWN_ID } from '../batch/envelope.js';
+import { COLLAPSES } from '../batch/envelope.js';
 import { aboutTask, ClosedError, ConnectError, QueueFullError } from '../batch/errors.js';
 import { type Deadline, FOREVER } from '../broker/deadlines.js';
 import { NoReplyError } from '../broker/faults.js';
@@ -183,8 +183,8 @@ export class Producer {
       this.#leadMs = receipt.nowMs - performance.now();
       if (receipt.isFirstCall) await this.broker.listTask(this.store.name);
       answer = (pending, offset) => {
-        // A replacement or a duplicate needs no room, so it is not refused because a send before it was.
-        if (offset > (receipt.handled ?? Infinity) && pending.requests.some(mayNeedNoRoom)) unseen.push(pending);
+        // A replacement needs no room, so it is not refused because a send before it was.
+        if (offset > (receipt.handled ?? Infinity) && pending.requests.some(collapses)) unseen.push(pending);
         else pending.resolve(partOf(receipt, offset, pending));
       };
     } catch (error) {
@@ -259,10 +259,6 @@ function collapses({ flags }: Outgoing): boolean {
   return flags !== '' && flags.includes(COLLAPSES);
 }
 
-function mayNeedNoRoom(request: Outgoing): boolean {
-  return collapses(request) || request.flags.includes(OWN_ID);
-}
-
 /** How many of the sends from `start` on go in one call. */
 function callSize(sends: readonly Pending[], start: number): number {
   const { campaign, deadline, sentAtMs } = sends[start] as Pending;
@@ -285,11 +281,11 @@ function partOf(
   offset: number,
   { requests }: Pending,
 ): Sent {
-  return {
-    handled: Math.max(0, Math.min(handled - offset, requests.length)),
-    duplicates: duplicates.filter((at) => at >= offset && at < offset + requests.length).map((at) => at - offset),
-    refusal,
-  };
+  const own = duplicates.filter((at) => at >= offset && at < offset + requests.length).map((at) => at - offset);
+  let count = Math.max(0, Math.min(handled - offset, requests.length));
+  // A duplicate needs no room, so it is not refused because a send before it was.
+  for (const at of own) if (at === count) count++;
+  return { handled: count, duplicates: own.filter((at) => at < count), refusal };
 }
 
 /** Each caller gets an error of its own, since `delayMany()` adds to it. */

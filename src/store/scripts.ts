@@ -46,7 +46,7 @@ const SENDING = {
 
 const SENT = {
   nowMs: number,
-  /** How many requests, from the first, were dealt with, unless it is all. `duplicates` are positions among those. */
+  /** How many requests, from the first, were dealt with, unless it is all. `duplicates` may come after those. */
   handled: optional(number),
   duplicates: optional(list<number>()),
   isFirstCall: flag,

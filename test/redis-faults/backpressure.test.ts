@@ -111,14 +111,14 @@ describe('maxWaiting', () => {
     expect([error.name, error.sent.accepted]).toEqual(['ClosedError', 5]);
   });
 
-  test('a duplicate is reported as one, even after a call of the same turn met maxWaiting', async () => {
-    const task = makeApp(redis).batches('task', { flushEvery: 1, maxWaiting: 1 });
-    await task.applyAsync([], { id: 'a' });
-    const [full, again] = await Promise.allSettled([
-      task.applyAsync([], { id: 'b' }),
-      task.applyAsync([], { id: 'a' }),
-    ]);
-    expect(full.reason.name).toBe('QueueFullError');
-    expect(again).toMatchObject({ value: { duplicate: true } });
+  test('calls of one turn that have own ids are refused, or known as duplicates, in one script', async () => {
+    const own = await ownRedis();
+    const task = makeApp(own).batches('task', { flushEvery: 1, maxWaiting: 2 });
+    for (const id of ['id-1', 'id-70']) await task.applyAsync([], { id });
+    await own.client.config('RESETSTAT');
+    const ends = await Promise.allSettled(range(100).map((n) => task.applyAsync([], { id: `id-${n}` })));
+    const expected = range(100).map((n) => n === 1 || n === 70 || 'QueueFullError');
+    expect(ends.map(({ value, reason }) => value?.duplicate ?? reason.name)).toEqual(expected);
+    expect(await own.client.info('commandstats')).toContain('cmdstat_evalsha:calls=1,');
   });
 });

@@ -155,6 +155,23 @@ local function runAfterRollback(run, room, campaign)
   return handled, added
 end
 
+local function noteDuplicate(reply, position)
+  reply.duplicates = reply.duplicates or {}
+  reply.duplicates[#reply.duplicates + 1] = position
+end
+
+-- A duplicate needs no room, so those that follow the request which met `maxWaiting` are reported too.
+local function noteLaterDuplicates(reply, runs)
+  local start = 0
+  for _, run in ipairs(runs) do
+    local areDuplicates = start + run.count > reply.handled and screen.areDuplicates(run) or {}
+    for i = 1, run.count do
+      if areDuplicates[i] and start + i - 1 > reply.handled then noteDuplicate(reply, start + i - 1) end
+    end
+    start = start + run.count
+  end
+end
+
 local function admitCall(args, isFirstCall, campaign)
   local room, firstSerial = M.room(args.maxWaiting or meta.maxWaiting > 0 and meta.maxWaiting), meta.lastSerial + 1
   -- Only duplicates get through to a campaign that is sealed.
@@ -168,8 +185,7 @@ local function admitCall(args, isFirstCall, campaign)
     local handled, added, screened = admitRun(run, room, campaign)
     local duplicates = screened and screened.duplicates
     for i = 1, duplicates and #duplicates or 0 do
-      reply.duplicates = reply.duplicates or {}
-      reply.duplicates[#reply.duplicates + 1] = total + duplicates[i] - 1
+      noteDuplicate(reply, total + duplicates[i] - 1)
     end
     total, room, isWhole = total + handled, room - added, handled == run.count
     if not isWhole then
@@ -178,6 +194,7 @@ local function admitCall(args, isFirstCall, campaign)
     end
   end
   if not isWhole then reply.handled = total end
+  if not (isWhole or campaign) then noteLaterDuplicates(reply, args.runs) end
   if isFirstCall then reply.isFirstCall = true end
   if sentAt then rollback.noteResend(firstSerial, sentAt) end
   return reply

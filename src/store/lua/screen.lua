@@ -40,6 +40,14 @@ local function findRepeats(list, run, isOwn, campaign)
   return areTaken, hasRepeat
 end
 
+-- For each request of a run that gets no room, whether it has an own id that is taken.
+function M.areDuplicates(run)
+  local _, flags = line.header(run.lines)
+  if not line.has(flags, format.OWN_ID) then return {} end
+  local list = line.ids(run.lines)
+  return outcomes.markTaken(list, claims.areTaken(list))
+end
+
 -- Lets in up to `room` requests of a run, and gives their `lines` and `ids`, and how many requests it has `handled`.
 -- Where there are any, it adds the positions of the `duplicates`, from 1, the new ids of those that it `renamed`, and
 -- the `refusal` that stopped it.
