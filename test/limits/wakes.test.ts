@@ -1,7 +1,8 @@
 // The slow poll and the heartbeat make up for a missed wake within seconds, so these tests turn both off.
 import { Worker as Thread } from 'node:worker_threads';
-import { beforeEach, expect, test, vi } from 'vitest';
-import { gate, makeApp, range, sendAll, startWorker, useRedis } from '../support/harness.js';
+import { beforeEach, describe, expect, test, vi } from 'vitest';
+import { setClock } from '../support/clock.js';
+import { gate, makeApp, range, recorder, sendAll, startWorker, testPrefix, useRedis } from '../support/harness.js';
 import { makeProxy } from '../support/stage.js';
 import { serveShared } from './support.js';
 
@@ -70,4 +71,32 @@ test('a worker that must ask a shared limit again, and has lost its slot, wakes 
   await a.delay('is refused');
   await expect.poll(async () => (await urgent).peek()).toMatchObject({ state: 'SUCCESS' });
   busy.open();
+});
+
+describe.each([
+  ['a shared limit', (app) => app.limit('provider', { requests: '100/h' })],
+  ["the task's own limit", () => ({ requests: '100/h' })],
+])('a batch that waits for %s', (_, limitOf) => {
+  test.each([
+    ['a pause', ({ campaign }) => campaign.pause()],
+    ['a cancel', ({ campaign }) => campaign.cancel()],
+    ['a revoke', ({ task }) => task.result('spring/a').revoke()],
+    ['a purge', ({ task }) => task.purge().then(() => task.delay('sent later'))],
+  ])('starts once %s has made it short enough', async (_, shrink) => {
+    const app = makeApp(redis);
+    const { handler, sizes } = recorder();
+    const task = app.batches('a', { flushEvery: 98, flushInterval: 0, rateLimit: limitOf(app) }, handler);
+    const campaign = task.campaign('spring');
+    await startWorker(app);
+    // Two requests fit once this first one has left the window, and a short batch before that would delay them.
+    await (await task.delay('first')).get();
+    for (const name of ['{a}', 'limit:{provider}']) await setClock(redis.client, `${testPrefix()}:${name}:`, 600_000);
+    await task.pause();
+    await sendAll(task, range(99));
+    await campaign.add(['a'], (id) => ({ args: [id], id, priority: 'low' }));
+    await task.resume();
+    await expect.poll(() => task.status()).toMatchObject({ waiting: 2, running: 0, resting: expect.any(Object) });
+    await shrink({ task, campaign });
+    await expect.poll(sizes).toEqual([1, 98, 1]);
+  });
 });

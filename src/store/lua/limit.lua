@@ -156,6 +156,12 @@ function M.forgetRefusal()
   meta.sharedUntil, meta.sharedChangedAt = 0, task.now
 end
 
+-- Call it when waiting requests have left. The batch that waits for a limit may now be short enough to fit.
+function M.noteShrink()
+  if meta.sharedUntil > task.now or wake.limitedUntil() then wake.unblock(true) end
+  M.forgetRefusal()
+end
+
 -- Ends the rest of the task, or of one key. Gives the names of the limits that the task shares.
 function M.endThrottle(args)
   if not args.buffer then

@@ -6,6 +6,7 @@ local format = require('format')
 local history = require('history')
 local keys = require('keys')
 local lanes = require('lanes')
+local limit = require('limit')
 local marks = require('marks')
 local parked = require('parked')
 local receipts = require('receipts')
@@ -185,6 +186,7 @@ local function step(args)
   if not rollback.awaitsReports() then
     count, nextPlace, waitMs = (args.buffer and stepInKey or stepInTask)(job, place ~= '' and place or nil, args.buffer)
   end
+  if count > 0 then limit.noteShrink() end
   local cursor = nextPlace and string.format('%d %d ', job.beganAt, job.lastSerial) .. nextPlace
   return { count = count, cursor = cursor, waitMs = waitMs, hasCallback = finish.endCampaigns() }
 end

@@ -52,6 +52,7 @@ function M.revoke(args)
   local request = not mayHaveRun and purge.withdraw(args.id, place) or nil
   if request then
     finish.request(request, finish.revoked(), args.resultMs)
+    limit.noteShrink()
   else
     -- Too late for this run, but not for a retry.
     call('HSET', keys.noRetry, bulk.digits(place.serial), args.id)

@@ -11,6 +11,7 @@ local history = require('history')
 local inspect = require('inspect')
 local keys = require('keys')
 local lanes = require('lanes')
+local limit = require('limit')
 local purge = require('purge')
 local rollback = require('rollback')
 local select = require('select')
@@ -43,7 +44,11 @@ local function sweep(campaign, budget)
     budget = budget - purge.LANE_COST
   end
   campaigns.setSweep(campaign, listed)
-  if not campaigns.isStopped(campaign) then wake.announce(task.now) end
+  if campaigns.isStopped(campaign) then
+    limit.noteShrink()
+  else
+    wake.announce(task.now)
+  end
   return budget
 end
 
