@@ -28,8 +28,6 @@ export class HandlerCall {
     private readonly report: Report,
     private readonly logger: Logger,
     private readonly jitter = 0,
-    /** Calls `handle` once the limits allow it to start, unless the requests go back instead. */
-    readonly start = (handle: () => unknown): unknown => handle(),
   ) {
     this.name = task.name;
     for (const envelope of envelopes) {

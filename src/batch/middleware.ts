@@ -69,13 +69,12 @@ export function runBatchMiddleware(
     };
   });
   const subject = `${where}: a batch middleware`;
-  const handle = (): unknown => {
-    const open = stillOpen();
-    return open.length > 0 ? handler(open, batch) : undefined;
-  };
   return runLayers(layers, undefined, {
     subject,
-    run: async () => (stillOpen().length > 0 ? call.start(handle) : undefined),
+    async run() {
+      const open = stillOpen();
+      return open.length > 0 ? handler(open, batch) : undefined;
+    },
     skip() {
       if (stillOpen().length === 0) return;
       throw new OptionError(`${subject} returned without calling next(). Await it, or give each request an outcome.`);

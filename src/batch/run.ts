@@ -167,26 +167,22 @@ export class BatchRun {
       this.#reportAll(envelopes, this.#timedOut ? failure(this.#timedOut) : RELEASED);
       return undefined;
     }
-    const isFirstTimed = !this.#timer;
-    // Nothing may be awaited between the last check and the handler.
-    const start = (handle: () => unknown): unknown => {
-      if (host.isLate) return this.#countAnew(call, envelopes, isFirstTimed, () => start(handle));
-      host.noteStart(envelopes.length);
-      return handle();
-    };
-    const call = new HandlerCall(task, envelopes, this.#report, host.logger, this.#jitter, start);
+    const call = new HandlerCall(task, envelopes, this.#report, host.logger, this.#jitter);
     this.#call = call;
+    const isFirstTimed = !this.#timer;
     this.#startTimer();
     if (task.schema) await call.applySchema();
     if (call.requests.length === 0 || this.#timedOut) return undefined;
+    // Nothing may be awaited between the last of these checks and the handler.
+    while (host.isLate) if (!(await this.#countAnew(call, envelopes, isFirstTimed))) return undefined;
+    host.noteStart(envelopes.length);
     let failed: FailedCall | undefined;
     try {
-      const { handler } = task;
-      if (!handler) throw new OptionError(`${task.where} has no handler in this process. Call handle() first.`);
+      if (!task.handler) throw new OptionError(`${task.where} has no handler in this process. Call handle() first.`);
       // The handler gets its own array, which it may sort or empty.
       this.returned = await (task.wrappedHandler
         ? task.wrappedHandler(call, this.#batch)
-        : start(() => handler([...call.requests], this.#batch)));
+        : task.handler([...call.requests], this.#batch));
       this.#reportAll(call.end(), call.defaultOutcome);
     } catch (error) {
       this.failed ??= { error };
@@ -196,18 +192,13 @@ export class BatchRun {
     return failed;
   }
 
-  /** For a call that something has held up since it was counted. It then goes on, unless its requests go back. */
-  async #countAnew(
-    call: HandlerCall,
-    envelopes: readonly Envelope[],
-    isFirstTimed: boolean,
-    goOn: () => unknown,
-  ): Promise<unknown> {
+  /** For a call that something has held up since it was counted. Gives false if its requests went back instead. */
+  async #countAnew(call: HandlerCall, envelopes: readonly Envelope[], isFirstTimed: boolean): Promise<boolean> {
     if (isFirstTimed) this.#resetTimer();
     await this.pace((signal) => this.host.pace(envelopes, signal, true));
-    if (this.signal.aborted) return this.#reportAll(call.withdraw(), RELEASED);
-    this.#startTimer();
-    return goOn();
+    if (this.signal.aborted) this.#reportAll(call.withdraw(), RELEASED);
+    else this.#startTimer();
+    return !this.signal.aborted;
   }
 
   #startTimer(): void {

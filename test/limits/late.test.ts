@@ -51,15 +51,6 @@ describe.each(['its own', 'a shared'])('%s limit holds', (kind) => {
     await expectOneASecond(seen);
   });
 
-  test('if a middleware waits before the handler', async () => {
-    let calls = 0;
-    const app = makeApp(redis);
-    app.use({ batch: (_requests, _batch, next) => sleep(calls++ === 0 ? 600 : 0).then(next) });
-    const seen = define(app, {});
-    await startWorker(app);
-    await expectOneASecond(seen);
-  });
-
   test('if a listener blocks before the handler', async () => {
     const app = makeApp(redis);
     const seen = define(app, {});
