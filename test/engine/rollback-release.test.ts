@@ -95,3 +95,36 @@ test('released requests that have run do not run again when Redis restarts twice
   await untilEmpty(task);
   expect(done).toEqual(range(3));
 });
+
+test('released requests that Redis had lost, and that wait in a later snapshot, run after a restart from that', async () => {
+  const redis = await ownRedis();
+  const held = [gate(), gate()];
+  const handler = async (requests) => {
+    const at = batches.length - 1;
+    await held[at]?.opened;
+    if (at > 0) return echo(requests);
+    for (const request of requests) request.release();
+  };
+  const options = { lease: 15, concurrency: 2 };
+  const { app, task, worker, batches } = await startTask(redis, { flushEvery: 3 }, handler, options);
+  const restart = async (count) => {
+    await redis.kill();
+    await redis.start();
+    await expect.poll(() => app.logged.join().match(/Redis lost writes/g)).toHaveLength(count);
+  };
+  const end = (at) => Promise.all([new Promise((resolve) => worker.once('batchEnd', resolve)), held[at].open()]);
+  await task.pause();
+  await redis.client.save();
+  await task.resume();
+  const group = await sendAll(task, range(3));
+  await sendAll(task, range(3, 3));
+  await expect.poll(() => batches).toHaveLength(2);
+  await restart(1);
+  await end(0);
+  await redis.client.save();
+  // The worker sees a write that Redis will lose.
+  await end(1);
+  await restart(2);
+  await task.resume();
+  expect(await group.get()).toEqual(range(3));
+});

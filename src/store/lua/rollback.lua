@@ -173,9 +173,10 @@ function M.mayBeReported(settlement)
 end
 
 -- Whether a request that its owner hands back is named only because that worker reported while it held the request.
+-- A serial that Redis lost is named by no report yet, but the worker's next one would name it.
 function M.isReportedInVain(request, settlement)
   return M.mayBeReported(settlement)
-    and M.mayHaveRun(request.serial, request.readyAt)
+    and (M.mayHaveRun(request.serial, request.readyAt) or keptBefore(request.serial) ~= nil)
     and not M.mayHaveRun(request.serial, request.readyAt, settlement)
 end
 
