@@ -131,11 +131,14 @@ function dropWhenSilent(server: Redis, { silenceMs, afterIdleMs }: Patience): Re
     let silentChecks = 0;
     // A new socket has not been idle, so a command that is merely slow gets the longer time when it is sent again.
     let hasIdled = false;
+    let hasJustThawed = false;
     const check = (): void => {
       const { stream, commandQueue } = server;
       const [owesReply, hasRead] = [commandQueue.length > 0, stream.bytesRead !== lastBytesRead];
       const wasFrozen = Date.now() - lastCheckAtMs > 2 * checkMs;
-      hasIdled = wasFrozen || (!hasRead && (hasIdled || !owesReply));
+      // What is read just after a freeze may have come long before, so it does not show that the socket is alive.
+      hasIdled = wasFrozen || hasJustThawed || (!hasRead && (hasIdled || !owesReply));
+      hasJustThawed = wasFrozen;
       silentChecks = owesReply && !hasRead ? silentChecks + 1 : 0;
       lastBytesRead = stream.bytesRead;
       lastCheckAtMs = Date.now();

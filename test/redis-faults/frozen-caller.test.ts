@@ -16,7 +16,8 @@ import { App } from 'sheaf';
 const app = new App({ broker: process.argv[1], prefix: process.argv[2], sendTimeout: 3 });
 for await (const line of createInterface({ input: process.stdin })) {
   const call = async () => (await app.sendTask('task', [Number(line)])).get();
-  console.log(await call().catch((error) => error.name));
+  if (line === 'stats') void app.taskNamed('task').stats();
+  else console.log(await call().catch((error) => error.name));
 }`;
 
 async function startFunction() {
@@ -56,6 +57,19 @@ describe.each([
     }
     expect(seen.values()).toEqual([1, 2, 3]);
     expect(await task.stats()).toMatchObject({ waiting: 0, running: 0 });
+  });
+
+  test('its next call is stored, though an old reply was still to be read', async () => {
+    const { proxy, child, invoke } = await startFunction();
+    const asked = proxy.next(() => true);
+    child.stdin.write('stats\n');
+    await asked;
+    child.kill('SIGSTOP');
+    await sleep(FROZEN_MS);
+    killLinks(proxy);
+    const answer = invoke(2);
+    child.kill('SIGCONT');
+    expect(await answer).toBe('4');
   });
 
   test('the call that was on its way is stored once, though its first copy arrives late', async () => {
