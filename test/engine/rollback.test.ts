@@ -461,13 +461,19 @@ describe('a batch that runs while Redis goes back', () => {
   });
 });
 
-test('a delayed call that Redis lost after a worker ran it does not run again, and what had not run does', async () => {
+/** Starts a worker, and a patient caller behind a proxy, and takes a snapshot in which Redis knows both. */
+async function snapshotWithCaller(options) {
   const redis = await ownRedis();
   const proxy = await ownProxy(redis);
-  const worker = await startTask(redis, { flushEvery: 1 });
+  const worker = await startTask(redis, options);
   const task = makeApp(proxy, { sendTimeout: 60 }).taskNamed('task');
   await task.applyAsync(['tomorrow'], { countdown: 86_400 });
   await redis.client.save();
+  return { redis, proxy, worker, task };
+}
+
+test('a delayed call that Redis lost after a worker ran it does not run again, and what had not run does', async () => {
+  const { redis, proxy, worker, task } = await snapshotWithCaller({ flushEvery: 1 });
   const dropped = proxy.dropReply('enqueue-runs', 'refuse');
   const sending = task.delayMany([2, 5], (countdown) => ({ args: [countdown], countdown }));
   await dropped;
@@ -483,12 +489,7 @@ test('a delayed call that Redis lost after a worker ran it does not run again, a
 });
 
 test('a call that Redis lost after a worker ran it does not run again, though its caller is the last to come back', async () => {
-  const redis = await ownRedis();
-  const proxy = await ownProxy(redis);
-  const worker = await startTask(redis, { flushEvery: 1 });
-  const task = makeApp(proxy, { sendTimeout: 60 }).taskNamed('task');
-  await task.applyAsync(['tomorrow'], { countdown: 86_400 });
-  await redis.client.save();
+  const { redis, proxy, worker, task } = await snapshotWithCaller({ flushEvery: 1 });
   const dropped = proxy.dropReply('enqueue', 'refuse');
   const sending = task.delay('lost');
   await dropped;
@@ -504,12 +505,7 @@ test('a call that Redis lost after a worker ran it does not run again, though it
 });
 
 test('a call that Redis lost after a worker ran it does not run again, though its resend is slow to arrive', async () => {
-  const redis = await ownRedis();
-  const proxy = await ownProxy(redis);
-  const worker = await startTask(redis, { flushEvery: 5, flushInterval: 0.05 });
-  const task = makeApp(proxy, { sendTimeout: 60 }).taskNamed('task');
-  await task.applyAsync(['tomorrow'], { countdown: 86_400 });
-  await redis.client.save();
+  const { redis, proxy, worker, task } = await snapshotWithCaller({ flushEvery: 5, flushInterval: 0.05 });
   const dropped = proxy.dropReply('enqueue', 'refuse');
   const sending = sendAll(task, range(5));
   await dropped;
