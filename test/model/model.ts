@@ -281,9 +281,10 @@ export class Model {
       ? { kind: 'release' }
       : { kind: 'reject', error: 'WorkerLostError', mayHaveRun: true };
     const batches = this.batches.filter((batch) => batch.worker === worker);
-    for (const { id } of batches) {
-      // Batches are recovered one at a time, and other workers may take in between.
-      if (batches.length > 1) for (const request of this.openIn(id)) request.buffer = 'unsure';
+    for (const { id, key } of batches) {
+      // Batches are recovered one at a time. Other workers may take in between, while the later ones still hold locks.
+      const locked = options.exclusive ? this.takeable().filter((request) => request.key === key) : [];
+      if (batches.length > 1) for (const request of [...this.openIn(id), ...locked]) request.buffer = 'unsure';
       this.endBatch(id, lost);
     }
   }
