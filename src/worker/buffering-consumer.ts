@@ -146,7 +146,7 @@ export class BufferingConsumer {
       void this.#track(this.#partitionAll(take));
     } else if (take) {
       take.onClosed = memory.pop();
-      take.run(slots, sentAtMs + this.#worker.trips.quickestMs);
+      take.run(slots, sentAtMs);
     } else if (wants) {
       // Redis has woken no other worker, since this one is to ask a shared limit again. Its slot may be gone by then.
       this.#isReliedOn = true;

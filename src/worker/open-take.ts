@@ -36,12 +36,12 @@ export class OpenTake implements RunHost {
 
   /**
    * Starts its batches, using up a slot from `slots` for each.
-   * @param takenAtMs When the quickest reply could have brought them, on the `performance` clock.
+   * @param askedAtMs When the take was sent, on the `performance` clock.
    */
-  run(slots: Slot[], takenAtMs: number): void {
+  run(slots: Slot[], askedAtMs: number): void {
     const { task, limits, worker } = this.membership;
     const { quickestMs } = worker.trips;
-    this.#permit = this.spending && permit(this.spending, takenAtMs - quickestMs, quickestMs);
+    this.#permit = this.spending && permit(this.spending, askedAtMs, quickestMs);
     const runs: BatchRun[] = [];
     for (const { id, key, trigger, envelopes: taken } of this.take.batches) {
       const envelopes = this.#screen(taken);
@@ -53,7 +53,7 @@ export class OpenTake implements RunHost {
     if (left === 0) void this.#close();
     for (const run of runs) {
       const slot = slots.pop();
-      void runBatch(this, run, takenAtMs, () => {
+      void runBatch(this, run, askedAtMs + quickestMs, () => {
         // The slot does not wait for the write, which overlaps the next take.
         slot?.();
         return --left === 0 ? this.#close() : this.write();

@@ -11,7 +11,7 @@ import type { Slots } from './slots.js';
 export interface RunningBatch {
   readonly take: OpenTake;
   readonly run: BatchRun;
-  /** On the `performance` clock. */
+  /** When the quickest reply could have brought it, on the `performance` clock. */
   readonly takenAtMs: number;
   /** Called when its handler has returned. */
   readonly waiters: (() => void)[];
@@ -37,6 +37,7 @@ export async function runBatch(
     for (const envelope of flushed.envelopes) if (keepsResult(task, envelope)) take.open().started.push(envelope.id);
     await take.write();
   }
+  // The run checks this again. Waiting here keeps the wait out of `batchStart` and the batch's duration.
   if (take.isLate) await run.pace((signal) => take.pace(flushed.envelopes, signal, true));
   if (events.isHeard('batchStart')) events.emit('batchStart', describeBatch(take, flushed, {}));
   const startedAtMs = performance.now();
