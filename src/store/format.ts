@@ -68,6 +68,7 @@ export const KEYS = {
   campaignChores: 'campaign-chores',
   campaignStops: 'campaign-stops',
   cancelledCampaigns: 'letters-cancelled',
+  lostCampaign: 'campaign-lost:',
   outcomes: 'outcomes:',
   callbacks: 'callbacks',
   callbacksPage: 'callbacks-page',

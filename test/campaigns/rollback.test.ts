@@ -66,6 +66,39 @@ describe.each(BUFFERS)('after Redis restarts from a snapshot, %s', (_, keys) => 
     expect(sorted(values())).toEqual(range(10));
   });
 
+  test.each([
+    ['is not made again until then', async () => {}],
+    ['has been made again', (spring) => spring.add([], withId)],
+  ])('a running batch outlives its campaign, which %s, and its ids are duplicates', async (_, meanwhile) => {
+    const server = await ownRedis();
+    const busy = gate();
+    const { task, values } = await startTask(server, BY_FIVES, async (requests) => {
+      await busy.opened;
+      for (const request of requests) {
+        if (request.args[0] === 0) request.reject(new RangeError());
+        else if (request.args[0] > 2 && request.args[0] < 5) request.retry({ countdown: 3_600 });
+        else request.resolve('sent');
+      }
+    });
+    await server.client.save();
+    const spring = task.campaign('spring');
+    await spring.add(range(5), withId);
+    await expect.poll(values).toEqual(range(5));
+    await crash(server);
+    await meanwhile(spring);
+    busy.open();
+    await expect.poll(() => task.stats()).toMatchObject({ delayed: 2 });
+
+    expect(await spring.add(range(7), withId)).toEqual({ accepted: 2, duplicates: 5 });
+    await spring.seal();
+    expect(await spring.wait({ timeout: 20 })).toMatchObject(ended(2));
+    expect(sorted(values())).toEqual(range(7));
+    expect(await task.result('spring/1').get()).toBe('sent');
+
+    await task.applyAsync([9], { id: 'summer/9', countdown: 3_600 });
+    await expect(task.campaign('summer').add([9], withId)).rejects.toThrow('a request outside it has that id');
+  });
+
   test('an add() whose reply was lost, and that is sent again after its requests have run, counts once', async () => {
     const server = await ownRedis();
     const proxy = await ownProxy(server);

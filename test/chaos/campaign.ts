@@ -67,13 +67,7 @@ export class ChaosCampaign {
 
   /** Adds the numbers once more, as a script that is run again does. */
   addAgain(numbers: number[], toCall: (number: number) => Call<Args>): Promise<{ accepted: number }> {
-    return this.#handle.add(numbers, toCall).catch((error) => {
-      // If Redis has lost the campaign, a request of it that was running waits outside it, and `add()` stops at its id.
-      if (error instanceof CampaignError && error.message.includes('outside it has that id')) {
-        return (error as CampaignError & { sent: { accepted: number } }).sent;
-      }
-      throw error;
-    });
+    return this.#handle.add(numbers, toCall);
   }
 
   /** Seals it, cancels it, or both. A pause lasts until the cancel, or until a while after the seal. */

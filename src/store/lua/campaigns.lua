@@ -15,6 +15,7 @@ local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
 local outbox = require('outbox')
+local receipts = require('receipts')
 local tags = require('tags')
 local task = require('task')
 
@@ -205,6 +206,17 @@ end
 function M.wasCancelled(tag)
   local number = tags.campaign(tag)
   return number ~= nil and (M.isCancelled(M.get(number)) or call('SISMEMBER', keys.cancelledCampaigns, number) == 1)
+end
+
+-- Notes that Redis has lost a campaign while some of its requests ran. Those wait and end outside any campaign.
+function M.noteLost(name, resultMs)
+  call('SET', keys.lostCampaign .. name, '')
+  receipts.keepUntil(keys.lostCampaign .. name, task.now + math.max(resultMs, format.ABANDON_MS))
+end
+
+-- Whether requests outside a campaign may be its own, from before Redis lost it.
+function M.wasLost(campaign)
+  return meta.lossAt > 0 and call('EXISTS', keys.lostCampaign .. campaign.name) == 1
 end
 
 local function create(given)

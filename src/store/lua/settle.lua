@@ -164,6 +164,10 @@ end
 local function applyAfterRollback(settlement, args)
   receipts.once({ caller = settlement.take, number = settlement.number }, function()
     for _, step in ipairs(settlement.steps or {}) do
+      local number = tags.campaign(step.lane)
+      if number and rollback.isLost(tonumber(number)) then
+        campaigns.noteLost(line.campaign(step.line), args.resultMs)
+      end
       if retake(step) then applyStep(step, settlement, args) end
     end
     addCounts(settlement)
