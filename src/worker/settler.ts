@@ -76,9 +76,9 @@ export class Settler {
 
   async #writeAll(): Promise<void> {
     this.#isWriting = true;
-    // Batches that end together share a call. It follows the next take, which Redis then need not keep waiting.
-    await nextTurn();
     for (let previous: Promise<void> | undefined; this.#queue.length > 0; ) {
+      // Batches that end together share a call. It follows the next take, which Redis then need not keep waiting.
+      await nextTurn();
       const settlements = this.#nextCall();
       const current = this.#write(settlements, previous);
       // A take that is partitioned makes several calls, which may apply in any order. Each is encoded while Redis
