@@ -57,6 +57,8 @@ export class Model {
   /** The day before the last step of the clock. */
   dayBefore = -1;
   hasPurgedKey = false;
+  /** The keys whose locks the step under way frees, in no set order. */
+  keysBeingFreed: Batch['key'][] = [];
 
   clone(): Model {
     return Object.assign(new Model(), structuredClone({ ...this }));
@@ -281,10 +283,10 @@ export class Model {
       ? { kind: 'release' }
       : { kind: 'reject', error: 'WorkerLostError', mayHaveRun: true };
     const batches = this.batches.filter((batch) => batch.worker === worker);
-    for (const { id, key } of batches) {
-      // Batches are recovered one at a time. Other workers may take in between, while the later ones still hold locks.
-      const locked = options.exclusive ? this.takeable().filter((request) => request.key === key) : [];
-      if (batches.length > 1) for (const request of [...this.openIn(id), ...locked]) request.buffer = 'unsure';
+    // Batches are recovered one at a time. Other workers may take in between, while the later ones still hold locks.
+    if (batches.length > 1 && options.exclusive) this.keysBeingFreed = batches.map(({ key }) => key);
+    for (const { id } of batches) {
+      if (batches.length > 1) for (const request of this.openIn(id)) request.buffer = 'unsure';
       this.endBatch(id, lost);
     }
   }

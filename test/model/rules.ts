@@ -119,7 +119,9 @@ function objectionToKey(model: Model, taken: Request[], options: Options): strin
   const first = taken[0] as Request;
   if (first.buffer !== 'keyed' || !isEveryPlaceKnown(model)) return undefined;
   // Requests that are no more urgent than the batch may still be on the way to their keys, so they are not counted.
-  const urgent = model.takeable().filter((other) => isMoreUrgent(other, first));
+  const urgent = model
+    .takeable()
+    .filter((other) => isMoreUrgent(other, first) && !model.keysBeingFreed.includes(other.key));
   const due = dueBuffer(model, urgent, [options]);
   return due && `went ahead of [${due.map(({ serial }) => serial)}], which are due and more urgent`;
 }

@@ -138,6 +138,7 @@ export class Trial {
             break;
           }
           forgetTurnsOfNew(this.#model, model);
+          model.keysBeingFreed = [];
           this.#model = model;
           return this.subject.sightings.splice(0, seen.length);
         } catch (error) {
