@@ -20,6 +20,8 @@ interface SuccessLists {
   /** The headers of those that have a collapse key. */
   collapsed: string[];
   results: [group: string, fieldsAndValues: string[]][];
+  /** The ids whose record of STARTED or RETRY is not written over, since their result goes elsewhere. */
+  outdated: string[];
   relayed: [line: string, value: string][];
   /** The requests that are in a campaign have no own ids or results above, and are here instead. */
   campaigns: SentOutcomes[];
@@ -54,9 +56,13 @@ export class Successes {
   readonly #ownValues: (string | false)[] = [];
   readonly #collapsed: string[] = [];
   readonly #results = new Map<string, string[]>();
+  readonly #outdated: string[] = [];
   readonly #relayed: [line: string, value: string][] = [];
   readonly #campaigns = new Map<string, CampaignSuccesses>();
   #lastCampaign: CampaignSuccesses | undefined;
+
+  /** @param isTracked They were marked as STARTED. */
+  constructor(private readonly isTracked: boolean) {}
 
   add(envelope: Envelope, value: string, isKept: boolean): void {
     const { id, flags } = envelope;
@@ -66,12 +72,13 @@ export class Successes {
     const isClaimed = flags !== '' && !isInCampaign && flags.includes(OWN_ID);
     if (!block) (isClaimed ? this.#ownIds : this.#placed).push(id);
     if (!block && envelope.collapses) this.#collapsed.push(envelope.header);
+    const isInClaim = isClaimed && isKept && value.length <= SHORT_VALUE_LENGTH && resultGroup(id) === id;
+    if ((isInClaim || (isInCampaign && isKept)) && (this.isTracked || envelope.retries > 0)) this.#outdated.push(id);
     if (isInCampaign) {
       this.#ofCampaign(envelope.origin.tag).add(envelope, block, value, isKept);
       return;
     }
     if (flags !== '' && envelope.isRelayed) this.#relayed.push([envelope.lineToFinish, value]);
-    const isInClaim = isClaimed && isKept && value.length <= SHORT_VALUE_LENGTH && resultGroup(id) === id;
     if (isClaimed) this.#ownValues.push(isInClaim && value);
     if (!isKept || isInClaim) return;
     const group = block ?? resultGroup(id);
@@ -91,6 +98,7 @@ export class Successes {
       hasOwnValues: this.#ownValues.some((value) => value !== false) || undefined,
       collapsed: unlessEmpty(this.#collapsed),
       results: unlessEmpty([...this.#results]),
+      outdated: unlessEmpty(this.#outdated),
       relayed: unlessEmpty(this.#relayed),
       campaigns: this.#lastCampaign && Array.from(this.#campaigns.values(), (campaign) => campaign.encode()),
     };

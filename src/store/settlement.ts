@@ -29,6 +29,8 @@ export interface Settlement {
   readonly outcomes: Outcome[];
   /** The ids to mark as STARTED. */
   readonly started: string[];
+  /** Its task has `trackStarted`. */
+  readonly isTracked: boolean;
   /** Added to the task's history. */
   readonly counts: Record<string, number>;
   /** The index of the request that is running alone. */
@@ -46,7 +48,7 @@ export interface StoredError {
 }
 
 /** A settlement as lua/settle.lua reads it. Nearly all outcomes go in bulk, and need no step of their own. */
-export interface SentSettlement extends Omit<Settlement, 'take' | 'envelopes' | 'outcomes' | 'started' | 'isRecovery'> {
+export interface SentSettlement extends Pick<Settlement, 'number' | 'counts' | 'alone' | 'closes'> {
   take: string;
   serial: number;
   started?: string[];
@@ -175,7 +177,7 @@ class SettleCall {
 
   #encode(settlement: Settlement, isInSteps: boolean): SentSettlement {
     const { take, number, isRecovery, envelopes, outcomes, started, counts, alone, closes } = settlement;
-    const successes = new Successes();
+    const successes = new Successes(settlement.isTracked);
     const lanes = new Map<string, ReturningLane>();
     let lane: ReturningLane | undefined;
     const blocksLeft = new Blocks();

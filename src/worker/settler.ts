@@ -60,6 +60,7 @@ export class Settler {
       envelopes: [],
       outcomes: [],
       started: [],
+      isTracked: this.membership.task.trackStarted,
       counts: {},
       closes: false,
       cost: 0,

@@ -109,6 +109,30 @@ describe('revoking an id that was never sent', () => {
   });
 });
 
+describe.each([
+  ['was retried', {}, 1],
+  ['was marked as started', { trackStarted: true }, 0],
+])('a request that %s leaves no record of that beside its outcome', (_, options, retries) => {
+  const inCampaign = (task, call) => task.campaign('spring').add([call], (same) => same);
+  test.each([
+    ['with its own id', (task) => task.applyAsync(['sent'], { id: 'mine' })],
+    ['in a campaign', (task) => inCampaign(task, { args: ['sent'] })],
+    ['in a campaign, with its own id', (task) => inCampaign(task, { args: ['sent'], id: 'mine' })],
+    ['in a campaign, where it fails', (task) => inCampaign(task, { args: ['fails'], id: 'mine' })],
+  ])('%s', async (_, send) => {
+    let id = '';
+    const { task } = await startTask(redis, { flushEvery: 1, ...options }, ([request]) => {
+      id = request.id;
+      if (request.retries < retries) request.retry({ countdown: 0 });
+      else if (request.args[0] === 'fails') request.reject(new RangeError());
+      else request.resolve('sent');
+    });
+    await send(task);
+    await expect.poll(() => id && task.result(id).state()).toMatch(/SUCCESS|FAILURE/);
+    expect((await keysOf(redis, 'task')).filter((key) => key.startsWith('result:'))).toEqual([]);
+  });
+});
+
 describe('revoking a request that has ended, while another waits', () => {
   test.each([
     ['its task has ignoreResult', { ignoreResult: true }, {}],

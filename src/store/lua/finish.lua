@@ -51,7 +51,10 @@ function M.request(request, ending, resultMs)
   end
   if campaign then
     outcomes.add(campaign, id, line.has(flags, format.OWN_ID), ending)
-    if ending.keepsResult then results.announceId(id) end
+    if ending.keepsResult then
+      results.deleteRecord(id)
+      results.announceId(id)
+    end
     campaigns.count(campaign, COUNTED_AS[ending.code], 1)
     return history.add(COUNTED_AS[ending.code], 1)
   end
@@ -71,6 +74,9 @@ function M.successes(run, resultMs)
     ids.dropPlaced(run.ownIds)
     claims.addAll(run.ownIds, run.ownValues, resultMs)
     if run.hasOwnValues then results.announce(table.concat(run.ownIds, '\n')) end
+  end
+  for _, id in ipairs(run.outdated or {}) do
+    results.deleteRecord(id)
   end
   local head = results.head('S', resultMs)
   for _, group in ipairs(run.results or {}) do

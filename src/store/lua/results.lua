@@ -94,9 +94,14 @@ function M.errorHash(record)
   return record:sub(markAt, markAt) == format.ERROR_MARK and record:sub(markAt + 1) or nil
 end
 
-function M.delete(id)
+-- Leaves a result that is in a claim or with a campaign.
+function M.deleteRecord(id)
   local key, field = placeOf(id)
   call('HDEL', key, field)
+end
+
+function M.delete(id)
+  M.deleteRecord(id)
   claims.dropResult(id)
 end
 
