@@ -70,6 +70,8 @@ export interface StoredCampaign extends CampaignProgress {
   createdAtMs: number;
   endedAtMs?: number;
   isCancelled?: boolean;
+  /** Redis lost it, and it has only the requests that were running then. */
+  isRemnant?: boolean;
   /** How many requests succeeded or failed in the last so many milliseconds. It is absent while the task is held up. */
   lately?: { count: number; ms: number };
   /** When time alone may change it. */
@@ -80,11 +82,11 @@ export interface StoredCampaign extends CampaignProgress {
 export type CampaignAction = 'seal' | 'pause' | 'resume' | 'cancel';
 
 /**
- * Why a call on a campaign is refused: it is unknown, an option differs, it is closed and ends in that state, or a
- * request outside it has one of the ids.
+ * Why a call on a campaign is refused: it is unknown or lost, an option differs, it is closed and ends in that state,
+ * or a request outside it has one of the ids.
  */
 export type Refusal =
-  'unknown' | 'priority' | 'abandonAfter' | 'onEnd' | 'finished' | 'cancelled' | 'abandoned' | 'idTaken';
+  'unknown' | 'lost' | 'priority' | 'abandonAfter' | 'onEnd' | 'finished' | 'cancelled' | 'abandoned' | 'idTaken';
 
 /** The start of every message about one campaign. */
 export function aboutCampaign(task: string, storedName: string): string {
@@ -96,6 +98,7 @@ export function refusalError(task: string, storedName: string, refusal: Refusal,
   const takesNothing = 'so it takes no new requests. Use another name for those.';
   const reasons: Partial<Record<Refusal, string>> = {
     unknown: 'does not exist. It has had no add() or seal() yet, or it ended longer ago than resultExpires.',
+    lost: 'was lost when Redis went back in time. It has only the requests that were running then, and is not sealed.',
     finished: `is sealed, ${takesNothing}`,
     cancelled: `was cancelled, ${takesNothing}`,
     abandoned: `was abandoned after nobody added to it for abandonAfter, ${takesNothing}`,

@@ -68,7 +68,6 @@ export const KEYS = {
   campaignChores: 'campaign-chores',
   campaignStops: 'campaign-stops',
   cancelledCampaigns: 'letters-cancelled',
-  lostCampaign: 'campaign-lost:',
   outcomes: 'outcomes:',
   callbacks: 'callbacks',
   callbacksPage: 'callbacks-page',

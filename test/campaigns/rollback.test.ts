@@ -1,5 +1,6 @@
+import { once } from 'node:events';
 import { describe, expect, test } from 'vitest';
-import { untilCalled, untilEmpty } from '../support/engine.js';
+import { HOUR_MS, shiftClock, untilCalled, untilEmpty } from '../support/engine.js';
 import { gate, makeApp, range } from '../support/harness.js';
 import { ownProxy, ownRedis } from '../support/servers.js';
 import { caller, echo } from '../support/stage.js';
@@ -66,37 +67,69 @@ describe.each(BUFFERS)('after Redis restarts from a snapshot, %s', (_, keys) => 
     expect(sorted(values())).toEqual(range(10));
   });
 
-  test.each([
-    ['is not made again until then', async () => {}],
-    ['has been made again', (spring) => spring.add([], withId)],
-  ])('a running batch outlives its campaign, which %s, and its ids are duplicates', async (_, meanwhile) => {
-    const server = await ownRedis();
-    const busy = gate();
-    const { task, values } = await startTask(server, BY_FIVES, async (requests) => {
-      await busy.opened;
-      for (const request of requests) {
-        if (request.args[0] === 0) request.reject(new RangeError());
-        else if (request.args[0] > 2 && request.args[0] < 5) request.retry({ countdown: 3_600 });
-        else request.resolve('sent');
-      }
+  describe('a running batch whose whole campaign was lost', () => {
+    /** Of the batch's five requests, one fails, two succeed and two are retried. Their retry succeeds once it may. */
+    async function loseCampaign(countdown = 3_600) {
+      const server = await ownRedis();
+      const [first, second] = [gate(), gate()];
+      const started = await startTask(server, { ...BY_FIVES, flushInterval: 0.05 }, async (requests) => {
+        await (requests[0].retries === 0 ? first : second).opened;
+        for (const request of requests) {
+          const [value] = request.args;
+          if (value === 0) request.reject(new RangeError());
+          else if ([3, 4].includes(value) && request.retries === 0) request.retry({ countdown });
+          else request.resolve(value);
+        }
+      });
+      await server.client.save();
+      const spring = started.task.campaign('spring', { ...REPORTS, priority: 'low' });
+      await spring.add(range(5), withId);
+      await expect.poll(started.values).toEqual(range(5));
+      await crash(server);
+      const endBatch = () => Promise.all([once(started.worker, 'batchEnd'), first.open()]);
+      return { ...started, server, spring, endBatch, second };
+    }
+
+    test.each([
+      ['brings it back', async () => {}],
+      ['joins it if it has been made again', (spring) => spring.add([], withId)],
+    ])('%s, and a repeated add() makes it whole', async (_, meanwhile) => {
+      const { server, task, values, spring, endBatch, second } = await loseCampaign();
+      await meanwhile(spring);
+      await endBatch();
+      expect(await spring.progress()).toMatchObject({ state: 'open', total: 5, succeeded: 2, failed: 1, pending: 2 });
+      expect(await task.deadLetters.groups({ campaign: 'spring' })).toMatchObject([{ count: 1 }]);
+
+      expect(await spring.add(range(7), withId)).toEqual({ accepted: 2, duplicates: 5 });
+      await expect(task.campaign('spring', { priority: 'high' }).seal()).rejects.toThrow('another priority');
+      await spring.seal();
+      second.open();
+      await shiftClock(server, HOUR_MS);
+      const ending = await spring.wait({ timeout: 20 });
+      expect(ending).toMatchObject({ state: 'finished', ...ended(6, 1) });
+      expect(sorted(values())).toEqual([0, 1, 2, 3, 3, 4, 4, 5, 6]);
+      expect(await delivered(await startReports(server), server)).toEqual([ending]);
     });
-    await server.client.save();
-    const spring = task.campaign('spring');
-    await spring.add(range(5), withId);
-    await expect.poll(values).toEqual(range(5));
-    await crash(server);
-    await meanwhile(spring);
-    busy.open();
-    await expect.poll(() => task.stats()).toMatchObject({ delayed: 2 });
 
-    expect(await spring.add(range(7), withId)).toEqual({ accepted: 2, duplicates: 5 });
-    await spring.seal();
-    expect(await spring.wait({ timeout: 20 })).toMatchObject(ended(2));
-    expect(sorted(values())).toEqual(range(7));
-    expect(await task.result('spring/1').get()).toBe('sent');
+    test('makes wait() say so, and a cancel reaches its retries and calls back', async () => {
+      const { server, spring, endBatch } = await loseCampaign();
+      await endBatch();
+      await expect(spring.wait()).rejects.toThrow('campaign "spring" was lost when Redis went back in time');
+      await spring.cancel();
+      const ending = await spring.wait();
+      expect(ending).toMatchObject({ state: 'cancelled', ...ended(2, 1, 2) });
+      expect(await delivered(await startReports(server), server)).toEqual([ending]);
+    });
 
-    await task.applyAsync([9], { id: 'summer/9', countdown: 3_600 });
-    await expect(task.campaign('summer').add([9], withId)).rejects.toThrow('a request outside it has that id');
+    test('brings it back again if Redis goes back once more', async () => {
+      const { server, worker, values, spring, endBatch, second } = await loseCampaign(0);
+      await endBatch();
+      await expect.poll(values).toHaveLength(7);
+      await crash(server);
+      await Promise.all([once(worker, 'batchEnd'), second.open()]);
+      expect(await spring.add([3, 4], withId)).toEqual({ accepted: 0, duplicates: 2 });
+      expect(await spring.progress()).toMatchObject(ended(2));
+    });
   });
 
   test('an add() whose reply was lost, and that is sent again after its requests have run, counts once', async () => {

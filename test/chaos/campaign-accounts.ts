@@ -41,7 +41,7 @@ interface Case {
   readonly batches: Journal['held'];
   /** From its first `add()` until its last callback or batch. */
   readonly life: Span;
-  /** False if a rollback may have removed it. Requests that were running then end outside it. */
+  /** False if a rollback may have removed it. */
   readonly isWhole: boolean;
 }
 

@@ -82,7 +82,8 @@ export class ChaosCampaign {
   /** Lets it end after the faults. A copy of its pause may have come late, and a rollback may have opened it again. */
   async release(observer: App, mayBeUndone: (span: Span) => boolean): Promise<void> {
     const handle = this.#on(observer);
-    if ([this.seal, this.cancel].some((call) => call && mayBeUndone(call))) await handle.seal();
+    const mayBeOpen = this.wasUnknown || [this.seal, this.cancel].some((call) => call && mayBeUndone(call));
+    if (mayBeOpen) await handle.seal();
     if (!this.pause) return;
     if ((await handle.progress().catch(allowLost))?.paused) await handle.resume();
   }

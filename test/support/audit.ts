@@ -505,7 +505,7 @@ class Audit {
     for (const name of this.expiring.filter((name) => !isOld(name)))
       this.check(MAY_EXPIRE.some(isNamed(name)), `eviction could take ${name}`);
     const expiries = this.map(KEYS.expiries);
-    for (const name of [KEYS.receipt, KEYS.meter, KEYS.lostCampaign].flatMap(this.family)) {
+    for (const name of [KEYS.receipt, KEYS.meter].flatMap(this.family)) {
       this.check(expiries.has(name) || isOld(name), `${name} would never go`);
     }
   }

@@ -11,11 +11,11 @@
 --     createdAt, endedAt on Redis's clock, for display
 --     pace               two marks, each a time on that clock and how many had run by then. A young one has none
 --     expiresAt          once it has ended
+--     isRemnant          Redis lost it, and its running requests have brought it back without its options
 local bulk = require('bulk')
 local format = require('format')
 local keys = require('keys')
 local outbox = require('outbox')
-local receipts = require('receipts')
 local tags = require('tags')
 local task = require('task')
 
@@ -71,6 +71,7 @@ function M.describe(campaign)
     revoked = campaign.revoked,
     paused = campaign.isPaused,
     isCancelled = M.isCancelled(campaign),
+    isRemnant = campaign.isRemnant,
     lately = { count = ran(campaign) - ranBefore, ms = task.wall - markedAt },
     round = campaign.round,
     rank = campaign.rank,
@@ -208,15 +209,12 @@ function M.wasCancelled(tag)
   return number ~= nil and (M.isCancelled(M.get(number)) or call('SISMEMBER', keys.cancelledCampaigns, number) == 1)
 end
 
--- Notes that Redis has lost a campaign while some of its requests ran. Those wait and end outside any campaign.
-function M.noteLost(name, resultMs)
-  call('SET', keys.lostCampaign .. name, '')
-  receipts.keepUntil(keys.lostCampaign .. name, task.now + math.max(resultMs, format.ABANDON_MS))
-end
-
--- Whether requests outside a campaign may be its own, from before Redis lost it.
-function M.wasLost(campaign)
-  return meta.lossAt > 0 and call('EXISTS', keys.lostCampaign .. campaign.name) == 1
+local function setOptions(campaign, given)
+  campaign.rank = given.rank or given.defaultRank or task.defaultRank()
+  campaign.abandonMs, campaign.resultMs = given.abandonMs or format.ABANDON_MS, given.resultMs
+  campaign.isRemnant = given.isRemnant
+  if given.onEnd then call('HSET', keys.campaignCallbacks, campaign.number, given.onEnd) end
+  M.change(campaign)
 end
 
 local function create(given)
@@ -224,9 +222,6 @@ local function create(given)
   local campaign = {
     number = number,
     name = given.name,
-    rank = given.rank or given.defaultRank or task.defaultRank(),
-    abandonMs = given.abandonMs or format.ABANDON_MS,
-    resultMs = given.resultMs,
     total = 0,
     succeeded = 0,
     failed = 0,
@@ -241,17 +236,22 @@ local function create(given)
   call('HSET', keys.campaignNames, given.name, number)
   call('ZADD', keys.campaignOrder, '0', number)
   call('ZADD', keys.activeCampaigns, '0', number)
-  if given.onEnd then call('HSET', keys.campaignCallbacks, number, given.onEnd) end
   loaded[number], numbers[given.name], meta.campaignCount = campaign, number, meta.campaignCount + 1
-  M.change(campaign)
+  setOptions(campaign, given)
   return campaign
 end
 
+-- Gives the campaign for a running request whose own Redis has lost: the one of that name, or else a remnant.
+function M.restore(name, resultMs)
+  return M.named(name) or create({ name = name, resultMs = resultMs, isRemnant = true })
+end
+
 -- Gives the campaign that a caller names, and creates it if need be. If the caller has `given` other options than it
--- was created with, it gives nothing, and the name of such an option.
+-- was created with, it gives nothing, and the name of such an option. A remnant takes the caller's.
 function M.open(given)
   local campaign = M.named(given.name)
   if not campaign then return create(given) end
+  if campaign.isRemnant then setOptions(campaign, given) end
   if given.rank and given.rank ~= campaign.rank then return nil, 'priority' end
   if given.abandonMs and given.abandonMs ~= campaign.abandonMs then return nil, 'abandonAfter' end
   if given.onEnd and given.onEnd ~= call('HGET', keys.campaignCallbacks, campaign.number) then return nil, 'onEnd' end

@@ -1,6 +1,5 @@
 -- Checks for `admit` the ids that Sheaf did not make. If one is taken, an own id is a duplicate, and a foreign one gets
 -- a new name.
-local campaigns = require('campaigns')
 local claims = require('claims')
 local format = require('format')
 local ids = require('ids')
@@ -26,12 +25,12 @@ local function isOutsider(taken, campaign)
 end
 
 -- For each id, whether it is taken, also by one that is earlier in the list. Then whether any is.
-local function findRepeats(list, run, isOwn, campaign, isApart)
+local function findRepeats(list, run, isOwn, campaign)
   local areTaken, isSeen, hasRepeat = {}, {}, false
   if not isOwn then
     areTaken = ids.findAll(list)
   elseif not run.isKnown then
-    areTaken = outcomes.markTaken(list, isApart and ids.findAll(list) or claims.areTaken(list), campaign)
+    areTaken = outcomes.markTaken(list, campaign and ids.findAll(list) or claims.areTaken(list), campaign)
   end
   for i = 1, #list do
     local id = list[i]
@@ -54,15 +53,13 @@ end
 -- the `refusal` that stopped it.
 function M.run(run, room, isOwn, campaign)
   local list = line.ids(run.lines)
-  -- A request outside a campaign is no duplicate of one in it, unless Redis lost that campaign while the request ran.
-  local isApart = campaign and not campaigns.wasLost(campaign)
-  local areTaken, hasRepeat = findRepeats(list, run, isOwn, campaign, isApart)
+  local areTaken, hasRepeat = findRepeats(list, run, isOwn, campaign)
   if #list <= room and not hasRepeat then return { lines = run.lines, ids = list, handled = #list } end
 
   local screened, lines = { ids = {}, handled = 0, duplicates = {}, renamed = {} }, {}
   for i, text in ipairs(line.split(run.lines)) do
     local id = list[i]
-    screened.refusal = isApart and isOutsider(areTaken[i], campaign) and 'idTaken' or nil
+    screened.refusal = campaign and isOutsider(areTaken[i], campaign) and 'idTaken' or nil
     if areTaken[i] and isOwn and not screened.refusal then
       table.insert(screened.duplicates, i)
     elseif #lines >= room or screened.refusal then

@@ -161,13 +161,18 @@ local function addCounts(settlement)
   end
 end
 
+-- If Redis has lost a request's campaign too, the request brings it back, so that it is still counted there.
+local function restoreCampaign(step, resultMs)
+  local bufferName, tag = tags.split(step.lane)
+  local number = tags.campaign(tag)
+  if not (number and rollback.isLost(tonumber(number))) then return end
+  step.lane = bufferName .. tags.of(tags.rank(tag), campaigns.restore(line.campaign(step.line), resultMs))
+end
+
 local function applyAfterRollback(settlement, args)
   receipts.once({ caller = settlement.take, number = settlement.number }, function()
     for _, step in ipairs(settlement.steps or {}) do
-      local number = tags.campaign(step.lane)
-      if number and rollback.isLost(tonumber(number)) then
-        campaigns.noteLost(line.campaign(step.line), args.resultMs)
-      end
+      restoreCampaign(step, args.resultMs)
       if retake(step) then applyStep(step, settlement, args) end
     end
     addCounts(settlement)

@@ -89,11 +89,10 @@ end
 -- Seals, pauses, resumes or cancels a campaign, and makes a step of its sweep. The action `sweep` only makes another
 -- step.
 function M.steer(args)
-  local campaign, refusal
-  if args.action == 'seal' then
+  local campaign, refusal = campaigns.named(args.campaign.name), nil
+  -- A remnant needs its callback before it ends.
+  if args.action == 'seal' or (args.action == 'cancel' and campaign and campaign.isRemnant) then
     campaign, refusal = campaigns.open(args.campaign)
-  else
-    campaign = campaigns.named(args.campaign.name)
   end
   if not campaign then return { refusal = refusal or 'unknown' } end
   if act(campaign, args.action) then startSweep(campaign) end
