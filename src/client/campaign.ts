@@ -189,7 +189,7 @@ export class Campaign<Args extends unknown[] = unknown[], Value = unknown> {
           try {
             last = await this.#read();
             if (last.endedAtMs !== undefined) resolve(toEnding(taskName, last));
-            else if (last.isRemnant) reject(refusalError(taskName, last.name, 'lost'));
+            else if (last.isRemnant && last.state === 'open') reject(refusalError(taskName, last.name, 'lost'));
           } catch (error) {
             // An outage ends no wait.
             if (!(error instanceof NoReplyError)) reject(error);

@@ -98,7 +98,9 @@ export function refusalError(task: string, storedName: string, refusal: Refusal,
   const takesNothing = 'so it takes no new requests. Use another name for those.';
   const reasons: Partial<Record<Refusal, string>> = {
     unknown: 'does not exist. It has had no add() or seal() yet, or it ended longer ago than resultExpires.',
-    lost: 'was lost when Redis went back in time. It has only the requests that were running then, and is not sealed.',
+    lost:
+      'was lost when Redis went back in time, and has only the requests that were running then. ' +
+      'Add its values again before you seal it, or cancel it.',
     finished: `is sealed, ${takesNothing}`,
     cancelled: `was cancelled, ${takesNothing}`,
     abandoned: `was abandoned after nobody added to it for abandonAfter, ${takesNothing}`,

@@ -69,8 +69,9 @@ describe.each(BUFFERS)('after Redis restarts from a snapshot, %s', (_, keys) => 
 
   describe('a running batch whose whole campaign was lost', () => {
     /** Of the batch's five requests, one fails, two succeed and two are retried. Their retry succeeds once it may. */
-    async function loseCampaign(countdown = 3_600) {
+    async function loseCampaign({ countdown = 3_600, before = async (_) => {} } = {}) {
       const server = await ownRedis();
+      await before(server);
       const [first, second] = [gate(), gate()];
       const started = await startTask(server, { ...BY_FIVES, flushInterval: 0.05 }, async (requests) => {
         await (requests[0].retries === 0 ? first : second).opened;
@@ -121,8 +122,40 @@ describe.each(BUFFERS)('after Redis restarts from a snapshot, %s', (_, keys) => 
       expect(await delivered(await startReports(server), server)).toEqual([ending]);
     });
 
+    test('opens a round if a seal has ended it meanwhile', async () => {
+      const { server, spring, endBatch, second } = await loseCampaign();
+      await spring.seal();
+      await endBatch();
+      expect(await spring.progress()).toMatchObject({ state: 'sealed', total: 5, pending: 2 });
+      second.open();
+      await shiftClock(server, HOUR_MS);
+      await spring.wait({ timeout: 20 });
+      const endings = await delivered(await startReports(server), server);
+      expect(endings).toMatchObject([ended(0), { round: 2, ...ended(4, 1) }]);
+    });
+
+    test.each([
+      ['failed', (request) => request.reject(new RangeError())],
+      ['was lost', () => new Promise(() => {})],
+    ])('counts a request whose id %s in an earlier campaign of that name', async (_, end) => {
+      const before = async (server) => {
+        const old = await startTask(server, BY_FIVES, ([request]) => end(request), { shutdownTimeout: 0.1 });
+        await old.task.campaign('spring').add([1], withId);
+        await old.task.campaign('spring').seal();
+        await expect.poll(old.values).toEqual([1]);
+        await old.worker.stop();
+        await old.task.campaign('spring').wait();
+        await shiftClock(server, 25 * HOUR_MS);
+      };
+      const { task, spring, endBatch } = await loseCampaign({ before });
+      await endBatch();
+      expect(await spring.progress()).toMatchObject({ total: 5, succeeded: 2, failed: 1, pending: 2 });
+      expect(await task.deadLetters.retry({ campaign: 'spring' })).toEqual({ retried: 1, skipped: 0 });
+      await expect.poll(() => task.stats()).toMatchObject({ dead: 2 });
+    });
+
     test('brings it back again if Redis goes back once more', async () => {
-      const { server, worker, values, spring, endBatch, second } = await loseCampaign(0);
+      const { server, worker, values, spring, endBatch, second } = await loseCampaign({ countdown: 0 });
       await endBatch();
       await expect.poll(values).toHaveLength(7);
       await crash(server);

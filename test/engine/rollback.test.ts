@@ -1,7 +1,17 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { poll } from '../../dist/store/scripts.js';
-import { BUFFERS, decline, drain, ONE_KEY, sorted, startTask, untilEmpty } from '../support/engine.js';
+import {
+  BUFFERS,
+  decline,
+  drain,
+  HOUR_MS,
+  ONE_KEY,
+  shiftClock,
+  sorted,
+  startTask,
+  untilEmpty,
+} from '../support/engine.js';
 import { gate, keysOf, makeApp, range, recorder, sendAll, startWorker } from '../support/harness.js';
 import { runScript } from '../support/scripts.js';
 import { ownSentinel } from '../support/sentinel.js';
@@ -118,6 +128,25 @@ describe('after Redis restarts from a snapshot', () => {
     await expect.poll(() => later.state()).toMatch(/SUCCESS|REVOKED/);
     expect(await later.state()).toBe('SUCCESS');
     expect(await earlier.peek()).toMatchObject({ state: 'REVOKED', error: { name: 'SupersededError' } });
+  });
+
+  test('a running request that Redis lost is not mistaken for an earlier one with its id, which failed', async () => {
+    const redis = await ownRedis();
+    const held = gate();
+    const { task, values } = await startTask(redis, { flushEvery: 1 }, async ([request]) => {
+      if (request.args[0] === 'earlier') return request.reject(new RangeError());
+      await held.opened;
+      request.retry({ countdown: 3_600 });
+    });
+    await expect((await task.applyAsync(['earlier'], { id: 'mine' })).get()).rejects.toThrow();
+    await shiftClock(redis, 25 * HOUR_MS);
+    await redis.client.save();
+    const later = await task.applyAsync(['later'], { id: 'mine' });
+    await expect.poll(values).toEqual(['earlier', 'later']);
+    await crash(redis);
+    held.open();
+    await expect.poll(() => later.peek()).toMatchObject({ state: 'RETRY', stage: 'delayed' });
+    expect(await task.deadLetters.retry('all')).toEqual({ retried: 0, skipped: 1 });
   });
 
   test('requests that were already filed under several keys do not run twice', async () => {

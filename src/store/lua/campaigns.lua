@@ -267,7 +267,7 @@ function M.count(campaign, name, count)
   M.change(campaign)
 end
 
--- For a replay. A campaign that has ended starts its next round.
+-- For a replay, or a request that Redis had lost. A campaign that has ended starts its next round.
 function M.reopen(campaign)
   if not campaign.endedAt then return end
   campaign.endedAt, campaign.expiresAt, campaign.round = nil, nil, campaign.round + 1

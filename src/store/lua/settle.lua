@@ -98,28 +98,41 @@ local function isSameRequest(serial, step)
   return serial == step.serial or (serial < step.serial and rollback.isLost(step.serial))
 end
 
+-- Whether a dead letter is that of an earlier request with the same id, and Redis has lost that the id was used again.
+local function isOfEarlierRequest(letter, step, isReplayed)
+  if letter.serial > step.serial then return false end
+  local campaign = tags.campaign(step.lane)
+  return (campaign and campaign ~= tags.campaign(letter.tag)) or not (isReplayed or letter.request)
+end
+
+-- For a request that Redis has lost: does again what `admit` did beside storing it.
+local function readmit(step)
+  local id, flags = line.header(step.line)
+  letters.supersede({ id })
+  local campaign = campaigns.ofLane(step.lane)
+  if campaign then
+    if not campaigns.isCancelled(campaign) then campaigns.reopen(campaign) end
+    campaigns.count(campaign, 'total', 1)
+  end
+  local collapseKey = collapse.keyIn(flags)
+  local latest = collapseKey and collapse.latest(collapseKey)
+  local rival = latest and ids.find(latest)
+  if collapseKey and not (rival and rival.serial > step.serial) then admit.supersede(collapseKey, id, meta.resultMs) end
+end
+
 -- For a take that Redis lost. It takes the request away from wherever Redis has it now, and gives false if its outcome
 -- must not apply: another take holds it, or it has ended since.
 local function retake(step)
   local id, flags = line.header(step.line)
   local place = ids.find(id)
   if place then return isSameRequest(place.serial, step) and lanes.holds(place) and lanes.remove(place) end
-  local letter = letters.latest(id)
-  if not letter then
+  local letter, isReplayed = letters.latest(id), line.has(flags, format.REPLAYED)
+  if not letter or isOfEarlierRequest(letter, step, isReplayed) then
     if results.read(id) then return false end
-    -- Redis has lost the request itself, and its campaign's count of it.
-    local campaign = campaigns.ofLane(step.lane)
-    if campaign then campaigns.count(campaign, 'total', 1) end
-    local collapseKey = collapse.keyIn(flags)
-    local latest = collapseKey and collapse.latest(collapseKey)
-    local rival = latest and ids.find(latest)
-    -- Redis has also lost that this request replaced the one before it.
-    if collapseKey and not (rival and rival.serial > step.serial) then
-      admit.supersede(collapseKey, id, meta.resultMs)
-    end
+    readmit(step)
     return true
   end
-  local isReplay = line.has(flags, format.REPLAYED) and letter.serial < step.serial
+  local isReplay = isReplayed and letter.serial < step.serial
   if not (isReplay or (letter.request and isSameRequest(letter.request.serial, step))) then return false end
   finish.undo(letter)
   return true
