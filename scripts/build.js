@@ -11,6 +11,7 @@ import { dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import { addCommonJs, addLeaseSource, addNotices } from './build/bundles.js';
 import { filesUnder } from './build/files.js';
+import { HOT_LUA } from './build/hot-lua.js';
 import { addPage } from './build/page.js';
 import { addTypes } from './build/types.js';
 import { bundleLua } from './bundle-lua.js';
@@ -46,7 +47,7 @@ async function addLua(library) {
   fs.mkdirSync(join(library, 'store/lua'));
   fs.writeFileSync(
     join(library, 'store/lua/bundle.js'),
-    bundleLua(root, folders, await load('store/format.js'), declarations),
+    bundleLua(root, folders, await load('store/format.js'), declarations, HOT_LUA),
   );
 }
 

@@ -6,7 +6,8 @@
 //
 // Redis runs a script's declarations anew on each call, and for a small call they would cost more than its work. So
 // constants are written in where they are used, and a function is made only when it is first called: each has a number
-// in the table `F`, whose `__index` makes it. So is a variable whose first value takes no call.
+// in the table `F`, whose `__index` makes it. So is a variable whose first value takes no call. The exceptions are the
+// hot ones (build/hot-lua.js), which have the lowest numbers and are made at once.
 import assert from 'node:assert';
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -58,8 +59,7 @@ class Module {
     const statements = this.#parse().body.flatMap((node) => this.#declare(node) ?? []);
     for (const statement of statements) {
       // Indents and comments go, and every line keeps its number.
-      const lua = this.#rewrite(statement.node, statement.needs).replace(/^ *(--.*)?/gm, '');
-      statement.lua = statement.number ? `made = ${lua}` : lua;
+      statement.lua = this.#rewrite(statement.node, statement.needs).replace(/^ *(--.*)?/gm, '');
     }
   }
 
@@ -112,7 +112,9 @@ class Module {
   }
 
   #declareLazily(name, node) {
-    const statement = { module: this, node, needs: new Set(), number: ++this.bundler.lazyCount };
+    const hotNumber = this.bundler.hot.findIndex(([module, hot]) => module === this.name && hot === name) + 1;
+    const number = hotNumber || ++this.bundler.lastNumber;
+    const statement = { module: this, node, needs: new Set(), number, isHot: hotNumber > 0 };
     this.names.set(name, { lua: `F[${statement.number}]`, needs: [statement] });
     return statement;
   }
@@ -220,12 +222,37 @@ function keep(statement, kept) {
   for (const other of [...statement.needs, ...actions]) keep(other, kept);
 }
 
+/** Adds a statement to a set if it is hot, with the hot ones that it rests on. */
+function keepHot(statement, hot) {
+  if (!statement.isHot || hot.has(statement)) return;
+  hot.add(statement);
+  for (const other of statement.needs) keepHot(other, hot);
+}
+
 /** The parts of Lua that find a function by its number. */
 function search(functions) {
-  if (functions.length === 1) return functions;
+  if (functions.length <= 1) return functions.flatMap((one) => ['made =', one]);
   const middle = functions.length >> 1;
   const [low, high] = [functions.slice(0, middle), functions.slice(middle)];
   return [`if number < ${high[0].number} then`, ...search(low), 'else', ...search(high), 'end'];
+}
+
+/** The parts of Lua that make `F`, for a script that starts from `roots` and reaches the statements in `kept`. */
+function functionTable(roots, kept) {
+  const hot = new Set();
+  for (const root of roots) keepHot(root, hot);
+  const isHotFunction = (statement) => hot.has(statement) && statement.node.type === 'FunctionDeclaration';
+  // A hot variable must be found by its number too, since it may be set to nil.
+  const lazy = [...kept].filter((statement) => statement.number && !isHotFunction(statement));
+  // Growing a table is slow, so it starts with a place for each hot number.
+  const places = 'nil,'.repeat(Math.max(0, ...Array.from(hot, ({ number }) => number)));
+  return [
+    `F = setmetatable({${places}}, { __index = function(_, number) local made`,
+    ...search(lazy.sort((a, b) => a.number - b.number)),
+    'F[number] = made return made end })',
+    // Functions come first, since the value of a variable may name one.
+    ...[...hot].sort((a, b) => isHotFunction(b) - isHotFunction(a)).flatMap((one) => [`F[${one.number}] =`, one]),
+  ];
 }
 
 class Bundler {
@@ -233,10 +260,13 @@ class Bundler {
   #modules = new Map();
   #indexes = new Map();
   statements = [];
-  lazyCount = 0;
 
-  constructor(root, folders, format) {
-    Object.assign(this, { root, folders, format });
+  constructor(root, folders, format, hotNames) {
+    const hot = Object.entries(hotNames).flatMap(([module, all]) => all.split(/\s+/).map((name) => [module, name]));
+    Object.assign(this, { root, folders, format, hot, lastNumber: hot.length });
+    for (const [module, name] of hot) {
+      assert(this.module(module).names.has(name), `the hot name ${name} is not in the Lua module ${module}`);
+    }
   }
 
   module(name) {
@@ -273,9 +303,9 @@ class Bundler {
       (name) => this.#function(name),
     );
     checkEntry(entry, script);
+    const roots = isOnTask ? [open, entry, save] : [entry];
     const kept = new Set();
-    for (const root of isOnTask ? [open, entry, save] : [entry]) keep(root, kept);
-    const functions = [...kept].filter(({ number }) => number).sort((a, b) => a.number - b.number);
+    for (const root of roots) keep(root, kept);
     const body = [...this.#modules.values()].flatMap((module) =>
       module.body.filter((statement) => kept.has(statement)),
     );
@@ -283,9 +313,7 @@ class Bundler {
     const parts = [
       `${script.addsWork ? '' : '#!lua flags=allow-oom'}\n-- sheaf:${script.name}`,
       `local ${['call', META, BASE, 'F', ...body.flatMap(({ variables }) => variables)].join(', ')} = redis.call, KEYS[1]`,
-      `F = setmetatable({}, { __index = function(_, number) local made`,
-      ...search(functions),
-      'F[number] = made return made end })',
+      ...functionTable(roots, kept),
       isOnTask ? `${BASE} = ${META}:sub(1, ${-1 - this.format.KEYS.meta.length})` : '',
       ...body,
       // A script on a task is first told whether its connection is new.
@@ -305,9 +333,10 @@ class Bundler {
  * Gives the text of the module that src/store/lua/bundle.d.ts describes.
  * @param folders Where modules are looked for, from `root`.
  * @param format The exports of src/store/format.ts.
+ * @param hotNames As in build/hot-lua.js.
  */
-export function bundleLua(root, folders, format, declarations) {
-  const bundler = new Bundler(root, folders, format);
+export function bundleLua(root, folders, format, declarations, hotNames) {
+  const bundler = new Bundler(root, folders, format, hotNames);
   const scripts = Object.fromEntries(declarations.map((script) => [script.name, bundler.bundle(script)]));
   const statements = bundler.statements.map((statement) => JSON.stringify(statement)).join(',\n');
   return `export const statements = [\n${statements}\n];\nexport const scripts = ${JSON.stringify(scripts)};\n`;

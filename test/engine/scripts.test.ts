@@ -22,14 +22,14 @@ test('a Lua error names its source file and line', async () => {
 });
 
 describe('the build refuses', () => {
-  function bundle(body) {
+  function bundle(body, hotNames = {}) {
     const root = mkdtempSync(join(tmpdir(), 'sheaf-lua-'));
     onTestFinished(() => rmSync(root, { recursive: true }));
     mkdirSync(join(root, 'lua'));
     const start = "local keys = require('keys')\nlocal M = {}\nlocal total = 0\n";
     writeFileSync(join(root, 'lua/job.lua'), `${start}function M.run(args)\n${body}\nend\nreturn M\n`);
     const fields = { args: { count: { kind: 'number' } }, reply: { sum: { kind: 'number' } } };
-    return bundleLua(root, ['lua'], format, [{ name: 'job', entry: 'job.run', keys: {}, ...fields }]);
+    return bundleLua(root, ['lua'], format, [{ name: 'job', entry: 'job.run', keys: {}, ...fields }], hotNames);
   }
 
   test.each([
@@ -41,6 +41,10 @@ describe('the build refuses', () => {
     ['a local that hides a top-level name', 'local total = 1', 'total would hide'],
   ])('%s, and says where', (_, body, message) => {
     expect(() => bundle(body)).toThrow(new RegExp(`^lua/job.lua:5: .*${message}`));
+  });
+
+  test('a hot name that its module lacks', () => {
+    expect(() => bundle('', { job: 'M.run totals' })).toThrow('the hot name totals is not in the Lua module job');
   });
 });
 

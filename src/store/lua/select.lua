@@ -132,7 +132,9 @@ local function roundOf(rule, rank)
   local horizon = M.horizon(rule, rank)
   -- Keys of this age or older are due.
   local dueAge = math.max(horizon - rule.flushIntervalMs, meta.flushedAt <= horizon and meta.flushedAt or 0)
-  rounds[rank] = { rank = rank, key = keyed.roundKey(rank), names = {}, at = 1, horizon = horizon, dueAge = dueAge }
+  local key, isLimited = keyed.roundKey(rank), limit.mayHoldKeys(rule)
+  rounds[rank] =
+    { rank = rank, key = key, names = {}, at = 1, horizon = horizon, dueAge = dueAge, isLimited = isLimited }
   task.onExit(putTurnsBack)
   return rounds[rank]
 end
@@ -145,9 +147,8 @@ local function setStoppedLanesAside(key)
   end
 end
 
-local function keyTrigger(rule, round, key)
-  local trigger = fullness(rule, buffers.size(key))
-  if trigger then return trigger end
+-- What a key that is not full is flushed for, if it is due.
+local function dueByTime(rule, round, key)
   if key.age <= key.flushedUpTo and key.flushedUpTo <= round.horizon then return 'manual' end
   if key.age <= round.dueAge then return key.age <= meta.flushedAt and 'manual' or 'interval' end
   return rule.flushQuietMs and key.arrivedAt > 0 and key.arrivedAt + rule.flushQuietMs <= round.horizon and 'quiet'
@@ -159,17 +160,15 @@ function M.likelyCount(rule, size, count, bytes)
 end
 
 -- How many requests a key's batch may have now. A key that must wait is left out of the rounds until then.
-local function allowedSize(rule, key)
-  if not limit.mayHoldKeys(rule) then return rule.mostCount end
-  local startAt, size = limit.allowance(rule, key.name, M.likelyCount(rule, rule.mostCount, buffers.size(key)))
+local function allowedSize(rule, key, count, bytes)
+  local startAt, size = limit.allowance(rule, key.name, M.likelyCount(rule, rule.mostCount, count, bytes))
   if startAt <= task.now then return size end
   keyed.restUnder(key, startAt, rule)
   passedCount = passedCount + 1
 end
 
--- Gives the key whose turn it is in a round, its trigger and its greatest size. One that is no longer due by this rule
--- loses its turn.
-local function keyDue(rule, round)
+-- Gives the batch of the key whose turn it is in a round. One that is no longer due by this rule loses its turn.
+function M.nextInRound(rule, round)
   while not round.isOver and passedCount < MOST_PASSED do
     if not round.names[round.at] then
       round.names, round.at = call('LPOP', round.key, ROUND_PAGE) or startRound(rule, round), 1
@@ -180,9 +179,12 @@ local function keyDue(rule, round)
     local key = keyed.get(round.names[round.at])
     if meta.stopping > 0 and key.others > 0 then setStoppedLanesAside(key) end
     if not key.age then keyed.save() end
-    local trigger = key.rank == round.rank and key.restsUntil == 0 and keyTrigger(rule, round, key)
-    local size = trigger and not takes.isLocked(key.name) and allowedSize(rule, key)
-    if size then return key, trigger, size end
+    local count, bytes = buffers.size(key)
+    local trigger = fullness(rule, count, bytes) or dueByTime(rule, round, key)
+    if trigger and key.rank == round.rank and key.restsUntil == 0 and not takes.isLocked(key.name) then
+      local size = not round.isLimited and rule.mostCount or allowedSize(rule, key, count, bytes)
+      if size then return { trigger = trigger, count = count, bytes = bytes, size = size, key = key, round = round } end
+    end
     round.at = round.at + 1
   end
 end
@@ -218,13 +220,11 @@ end
 local function nextOfKeys(rule)
   local first, last = keyed.ranks()
   for rank = first, last do
-    local round = roundOf(rule, rank)
-    local key, trigger, size = keyDue(rule, round)
-    if key then
+    local batch = M.nextInRound(rule, roundOf(rule, rank))
+    if batch then
       if meta.partition == '' then meta.awaitedPartition = 0 end
       if meta.partition ~= '' and waitsForUrgent(rule, rank) then return nil, meta.partitionAt + URGENT_WAIT_MS end
-      local count, bytes = buffers.size(key)
-      return { trigger = trigger, count = count, bytes = bytes, size = size, key = key, round = round }
+      return batch
     end
   end
   if passedCount >= MOST_PASSED then return nil, task.now end
@@ -263,7 +263,7 @@ function M.rankOf(batch)
   return batch.key and batch.round.rank or buffers.topRank()
 end
 
--- Call it once the batch of a key that `next` gave is taken.
+-- Call it once the batch of a key is taken.
 function M.endTurn(batch)
   batch.round.at = batch.round.at + 1
 end

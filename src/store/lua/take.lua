@@ -89,8 +89,11 @@ local function waitUntil(at)
   return nil, at
 end
 
--- Gives the next batch that may start; or nothing, and when to look again.
-local function nextBatch(take, rule)
+-- Gives the next batch that may start, after the take's `last` if it has one; or nothing, and when to look again.
+local function nextBatch(take, rule, last)
+  -- Only a key's batch that is under no lock or limit leaves slots free, so nothing holds up the rest of its round.
+  local following = last and take.slots > 0 and select.nextInRound(rule, last.round)
+  if following then return following end
   if meta.lockCount > 0 and takes.isLocked(takes.WHOLE_TASK) then return waitUntil(format.NEVER) end
   local batch, dueAt = select.next(rule)
   if not batch then return nil, dueAt end
@@ -111,7 +114,7 @@ end
 
 -- A batch has a take to itself if it holds a lock, or if a limit may count it. The second value says if one may.
 local function goesAlone(rule, batch)
-  local isLimited = rule.rates or rule.sharedLimits or (batch.key and limit.mayHoldKeys(rule))
+  local isLimited = rule.rates or rule.sharedLimits or (batch.key and batch.round.isLimited)
   return isLimited or rule.exclusive, isLimited
 end
 
@@ -156,9 +159,8 @@ end
 -- little.
 local function takeBatches(take, rule, args)
   wake.blockUntil(0)
-  while true do
-    local batch, dueAt = nextBatch(take, rule)
-    if not batch then return dueAt end
+  local batch, dueAt = nextBatch(take, rule)
+  while batch do
     if take.slots == 0 then return task.now end
     local count, bytes = estimate(batch, rule)
     local memory = (take.count + count) * format.MEMORY_PER_REQUEST + (take.bytes + bytes) * format.MEMORY_PER_BYTE
@@ -170,7 +172,9 @@ local function takeBatches(take, rule, args)
     else
       takeFromMainBuffer(take, rule, batch, args.worker)
     end
+    batch, dueAt = nextBatch(take, rule, batch)
   end
+  return dueAt
 end
 
 -- Takes the batches that are due, one for each free slot at most. For a task with `groupBy`, requests that are not
