@@ -2,7 +2,6 @@
 --
 -- A settlement is applied whole while its take is its owner's alone. Otherwise it is refused, and comes again in steps,
 -- one for each request, so that no request gets two outcomes.
-local admit = require('admit')
 local bulk = require('bulk')
 local campaigns = require('campaigns')
 local collapse = require('collapse')
@@ -18,6 +17,7 @@ local marks = require('marks')
 local parked = require('parked')
 local receipts = require('receipts')
 local results = require('results')
+local retake = require('retake')
 local rollback = require('rollback')
 local tags = require('tags')
 local takes = require('takes')
@@ -92,52 +92,6 @@ local function correctLoss(step, takeId)
   return true
 end
 
--- Whether a request that Redis knows by this serial is the step's: the same attempt, or one before a retry that is
--- lost.
-local function isSameRequest(serial, step)
-  return serial == step.serial or (serial < step.serial and rollback.isLost(step.serial))
-end
-
--- Whether a dead letter is that of an earlier request with the same id, and Redis has lost that the id was used again.
-local function isOfEarlierRequest(letter, step, isReplayed)
-  if letter.serial > step.serial then return false end
-  local campaign = tags.campaign(step.lane)
-  return (campaign and campaign ~= tags.campaign(letter.tag)) or not (isReplayed or letter.request)
-end
-
--- For a request that Redis has lost: does again what `admit` did beside storing it.
-local function readmit(step)
-  local id, flags = line.header(step.line)
-  letters.supersede({ id })
-  local campaign = campaigns.ofLane(step.lane)
-  if campaign then
-    if not campaigns.isCancelled(campaign) then campaigns.reopen(campaign) end
-    campaigns.count(campaign, 'total', 1)
-  end
-  local collapseKey = collapse.keyIn(flags)
-  local latest = collapseKey and collapse.latest(collapseKey)
-  local rival = latest and ids.find(latest)
-  if collapseKey and not (rival and rival.serial > step.serial) then admit.supersede(collapseKey, id, meta.resultMs) end
-end
-
--- For a take that Redis lost. It takes the request away from wherever Redis has it now, and gives false if its outcome
--- must not apply: another take holds it, or it has ended since.
-local function retake(step)
-  local id, flags = line.header(step.line)
-  local place = ids.find(id)
-  if place then return isSameRequest(place.serial, step) and lanes.holds(place) and lanes.remove(place) end
-  local letter, isReplayed = letters.latest(id), line.has(flags, format.REPLAYED)
-  if not letter or isOfEarlierRequest(letter, step, isReplayed) then
-    if results.read(id) then return false end
-    readmit(step)
-    return true
-  end
-  local isReplay = isReplayed and letter.serial < step.serial
-  if not (isReplay or (letter.request and isSameRequest(letter.request.serial, step))) then return false end
-  finish.undo(letter)
-  return true
-end
-
 -- For a request that was replaced while it was being partitioned. The one that took its place follows it to its key, or
 -- a collapse key that is sent often enough might never get there.
 local function forwardReplacement(step, settlement, args)
@@ -174,19 +128,10 @@ local function addCounts(settlement)
   end
 end
 
--- If Redis has lost a request's campaign too, the request brings it back, so that it is still counted there.
-local function restoreCampaign(step, resultMs)
-  local bufferName, tag = tags.split(step.lane)
-  local number = tags.campaign(tag)
-  if not (number and rollback.isLost(tonumber(number))) then return end
-  step.lane = bufferName .. tags.of(tags.rank(tag), campaigns.restore(line.campaign(step.line), resultMs))
-end
-
 local function applyAfterRollback(settlement, args)
   receipts.once({ caller = settlement.take, number = settlement.number }, function()
     for _, step in ipairs(settlement.steps or {}) do
-      restoreCampaign(step, args.resultMs)
-      if retake(step) then applyStep(step, settlement, args) end
+      if retake.request(step, args.resultMs) then applyStep(step, settlement, args) end
     end
     addCounts(settlement)
     return true
