@@ -41,11 +41,6 @@ function M.announce(group)
   task.onExit(publish)
 end
 
-function M.announceId(id)
-  local _, _, group = placeOf(id)
-  M.announce(group)
-end
-
 -- The start of a record.
 function M.head(code, forMs)
   return code .. string.format('%013d', task.wall + forMs)
@@ -98,6 +93,13 @@ end
 function M.deleteRecord(id)
   local key, field = placeOf(id)
   call('HDEL', key, field)
+end
+
+-- For a result that has gone to a campaign: removes any note of a retry or a start, and wakes those who wait for it.
+function M.yieldToCampaign(id)
+  local key, field, group = placeOf(id)
+  call('HDEL', key, field)
+  if group ~= announced[#announced] then M.announce(group) end
 end
 
 function M.delete(id)
