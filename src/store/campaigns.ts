@@ -30,7 +30,10 @@ export interface CampaignProgress {
 export interface CampaignEnding extends CampaignProgress {
   task: string;
   name: string;
-  /** It is 1 at first, and goes up when a replay opens a campaign that has ended. */
+  /**
+   * It is 1 at first, and goes up when a campaign that has ended opens again: for a replay, or for a running request
+   * that Redis had lost.
+   */
   round: number;
 }
 
