@@ -40,6 +40,10 @@ function declaredBy(node) {
   return node.type === 'ForNumericStatement' ? [node.variable] : (node.parameters ?? []);
 }
 
+function isVariable({ node }) {
+  return node.type !== 'FunctionDeclaration';
+}
+
 function literal(value) {
   if (typeof value === 'number') return String(value);
   return `('${value.replace(/[^ -~]|['\\]/g, (char) => `\\${String(char.charCodeAt(0)).padStart(3, '0')}`)}')`;
@@ -60,6 +64,9 @@ class Module {
     for (const statement of statements) {
       // Indents and comments go, and every line keeps its number.
       statement.lua = this.#rewrite(statement.node, statement.needs).replace(/^ *(--.*)?/gm, '');
+      if (statement.isHot && isVariable(statement) && statement.needs.size > 0) {
+        this.fail(statement.node, 'a hot variable may hold only constants');
+      }
     }
   }
 
@@ -241,17 +248,15 @@ function search(functions) {
 function functionTable(roots, kept) {
   const hot = new Set();
   for (const root of roots) keepHot(root, hot);
-  const isHotFunction = (statement) => hot.has(statement) && statement.node.type === 'FunctionDeclaration';
   // A hot variable must be found by its number too, since it may be set to nil.
-  const lazy = [...kept].filter((statement) => statement.number && !isHotFunction(statement));
+  const lazy = [...kept].filter((statement) => statement.number && (!hot.has(statement) || isVariable(statement)));
   // Growing a table is slow, so it starts with a place for each hot number.
   const places = 'nil,'.repeat(Math.max(0, ...Array.from(hot, ({ number }) => number)));
   return [
     `F = setmetatable({${places}}, { __index = function(_, number) local made`,
     ...search(lazy.sort((a, b) => a.number - b.number)),
     'F[number] = made return made end })',
-    // Functions come first, since the value of a variable may name one.
-    ...[...hot].sort((a, b) => isHotFunction(b) - isHotFunction(a)).flatMap((one) => [`F[${one.number}] =`, one]),
+    ...[...hot].flatMap((statement) => [`F[${statement.number}] =`, statement]),
   ];
 }
 
@@ -313,8 +318,8 @@ class Bundler {
     const parts = [
       `${script.addsWork ? '' : '#!lua flags=allow-oom'}\n-- sheaf:${script.name}`,
       `local ${['call', META, BASE, 'F', ...body.flatMap(({ variables }) => variables)].join(', ')} = redis.call, KEYS[1]`,
-      ...functionTable(roots, kept),
       isOnTask ? `${BASE} = ${META}:sub(1, ${-1 - this.format.KEYS.meta.length})` : '',
+      ...functionTable(roots, kept),
       ...body,
       // A script on a task is first told whether its connection is new.
       `local args = ${argumentTable(script.args, 'ARGV', isOnTask ? 2 : 1)}`,

@@ -26,7 +26,7 @@ describe('the build refuses', () => {
     const root = mkdtempSync(join(tmpdir(), 'sheaf-lua-'));
     onTestFinished(() => rmSync(root, { recursive: true }));
     mkdirSync(join(root, 'lua'));
-    const start = "local keys = require('keys')\nlocal M = {}\nlocal total = 0\n";
+    const start = "local keys = require('keys')\nlocal M = {}\nlocal total = 0 local totals = { total }\n";
     writeFileSync(join(root, 'lua/job.lua'), `${start}function M.run(args)\n${body}\nend\nreturn M\n`);
     const fields = { args: { count: { kind: 'number' } }, reply: { sum: { kind: 'number' } } };
     return bundleLua(root, ['lua'], format, [{ name: 'job', entry: 'job.run', keys: {}, ...fields }], hotNames);
@@ -44,7 +44,11 @@ describe('the build refuses', () => {
   });
 
   test('a hot name that its module lacks', () => {
-    expect(() => bundle('', { job: 'M.run totals' })).toThrow('the hot name totals is not in the Lua module job');
+    expect(() => bundle('', { job: 'M.run sum' })).toThrow('the hot name sum is not in the Lua module job');
+  });
+
+  test('a hot variable that is made from another', () => {
+    expect(() => bundle('', { job: 'totals' })).toThrow('lua/job.lua:3: a hot variable may hold only constants');
   });
 });
 
