@@ -51,7 +51,7 @@ function M.request(request, ending, resultMs)
   end
   if campaign then
     outcomes.add(campaign, id, line.has(flags, format.OWN_ID), ending)
-    if ending.keepsResult then results.yieldToCampaign(id) end
+    if ending.keepsResult then results.noteMovedToCampaign(id) end
     campaigns.count(campaign, COUNTED_AS[ending.code], 1)
     return history.add(COUNTED_AS[ending.code], 1)
   end

@@ -96,7 +96,7 @@ function M.deleteRecord(id)
 end
 
 -- For a result that has gone to a campaign: removes any note of a retry or a start, and wakes those who wait for it.
-function M.yieldToCampaign(id)
+function M.noteMovedToCampaign(id)
   local key, field, group = placeOf(id)
   call('HDEL', key, field)
   if group ~= announced[#announced] then M.announce(group) end

@@ -91,8 +91,9 @@ end
 
 -- Gives the next batch that may start, after the take's `last` if it has one; or nothing, and when to look again.
 local function nextBatch(take, rule, last)
-  -- Only a key's batch that is under no lock or limit leaves slots free, so nothing holds up the rest of its round.
-  local following = last and take.slots > 0 and select.nextInRound(rule, last.round)
+  -- If a batch was added and slots are left, it was a key's, under no lock or limit. The checks below then hold for the
+  -- rest of its round.
+  local following = take.count > 0 and take.slots > 0 and select.nextInRound(rule, last.round)
   if following then return following end
   if meta.lockCount > 0 and takes.isLocked(takes.WHOLE_TASK) then return waitUntil(format.NEVER) end
   local batch, dueAt = select.next(rule)
