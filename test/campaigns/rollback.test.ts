@@ -67,6 +67,28 @@ describe.each(BUFFERS)('after Redis restarts from a snapshot, %s', (_, keys) => 
     expect(sorted(values())).toEqual(range(10));
   });
 
+  test('a running replay that Redis lost opens its round again', async () => {
+    const server = await ownRedis();
+    const held = gate();
+    const { task, worker, values } = await startTask(server, { ...keys, flushEvery: 1 }, async ([request]) => {
+      if (values().length === 1) return request.reject(new RangeError());
+      await held.opened;
+      request.retry({ countdown: 3_600 });
+    });
+    const spring = task.campaign('spring');
+    await spring.add([0], withId);
+    await spring.seal();
+    await spring.wait();
+    await server.client.save();
+    await task.deadLetters.retry({ campaign: 'spring' });
+    await expect.poll(values).toEqual([0, 0]);
+    await crash(server);
+    await Promise.all([once(worker, 'batchEnd'), held.open()]);
+    expect(await spring.progress()).toMatchObject({ state: 'sealed', pending: 1 });
+    await spring.cancel();
+    expect(await spring.wait()).toMatchObject({ state: 'cancelled', round: 2, ...ended(0, 0, 1) });
+  });
+
   describe('a running batch whose whole campaign was lost', () => {
     /** Of the batch's five requests, one fails, two succeed and two are retried. Their retry succeeds once it may. */
     async function loseCampaign({ countdown = 3_600, before = async (_) => {} } = {}) {

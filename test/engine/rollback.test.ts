@@ -130,23 +130,28 @@ describe('after Redis restarts from a snapshot', () => {
     expect(await earlier.peek()).toMatchObject({ state: 'REVOKED', error: { name: 'SupersededError' } });
   });
 
-  test('a running request that Redis lost is not mistaken for an earlier one with its id, which failed', async () => {
+  test.each([
+    ['failed', (request) => request.reject(new RangeError())],
+    ['was lost', () => new Promise(() => {})],
+  ])('a running request that Redis lost is not mistaken for an earlier one with its id, which %s', async (_, end) => {
     const redis = await ownRedis();
+    const old = await startTask(redis, { flushEvery: 1 }, ([request]) => end(request), { shutdownTimeout: 0.1 });
+    await old.task.applyAsync(['earlier'], { id: 'mine' });
+    await expect.poll(old.values).toEqual(['earlier']);
+    await old.worker.stop();
+    await shiftClock(redis, 25 * HOUR_MS);
     const held = gate();
     const { task, values } = await startTask(redis, { flushEvery: 1 }, async ([request]) => {
-      if (request.args[0] === 'earlier') return request.reject(new RangeError());
       await held.opened;
       request.retry({ countdown: 3_600 });
     });
-    await expect((await task.applyAsync(['earlier'], { id: 'mine' })).get()).rejects.toThrow();
-    await shiftClock(redis, 25 * HOUR_MS);
     await redis.client.save();
-    const later = await task.applyAsync(['later'], { id: 'mine' });
-    await expect.poll(values).toEqual(['earlier', 'later']);
+    const later = await task.applyAsync(['later'], { id: 'mine', collapseKey: 'page' });
+    await expect.poll(values).toEqual(['later']);
     await crash(redis);
     held.open();
     await expect.poll(() => later.peek()).toMatchObject({ state: 'RETRY', stage: 'delayed' });
-    expect(await task.deadLetters.retry('all')).toEqual({ retried: 0, skipped: 1 });
+    expect(await task.deadLetters.retry('all', { includeMayHaveRun: true })).toEqual({ retried: 0, skipped: 1 });
   });
 
   test('requests that were already filed under several keys do not run twice', async () => {
@@ -469,6 +474,47 @@ describe('a batch that runs while Redis goes back', () => {
     await crash(redis);
     held.open();
     await expect.poll(() => result.peek()).toEqual({ state: 'SUCCESS', value: 'done' });
+    expect(await task.stats()).toMatchObject(EMPTY);
+  });
+
+  test.each([
+    ['at most once', {}],
+    ['with acksLate', { acksLate: true }],
+  ])('has its outcomes stored, though Redis shows its requests in an earlier batch, %s', async (_, options) => {
+    const redis = await ownRedis();
+    const [first, second] = [gate(), gate()];
+    const { task, sizes } = await startTask(redis, { ...options, flushEvery: 2 }, async (requests) => {
+      await (requests[0].retries === 0 ? first : second).opened;
+      if (requests[0].retries > 0) return echo(requests);
+      for (const request of requests) request.retry({ countdown: 0 });
+    });
+    const group = await sendAll(task, range(2));
+    await expect.poll(sizes).toEqual([2]);
+    await redis.client.save();
+    first.open();
+    await expect.poll(sizes).toEqual([2, 2]);
+    await crash(redis);
+    second.open();
+    expect(await group.get()).toEqual(range(2));
+    expect(await task.stats()).toMatchObject(EMPTY);
+    expect(sizes()).toEqual([2, 2]);
+  });
+
+  test('has its outcome stored, though Redis shows its request being partitioned', async () => {
+    const redis = await ownRedis();
+    const held = gate();
+    const groupBy = () => {
+      void redis.client.save();
+      return 'key';
+    };
+    const { task, sizes } = await startTask(redis, { flushEvery: 1, groupBy }, (requests) =>
+      held.opened.then(() => echo(requests)),
+    );
+    const result = await task.delay(1);
+    await expect.poll(sizes).toEqual([1]);
+    await crash(redis);
+    held.open();
+    expect(await result.get()).toBe(1);
     expect(await task.stats()).toMatchObject(EMPTY);
   });
 

@@ -37,7 +37,7 @@ end
 function M.withdraw(id, place)
   if lanes.holds(place) then return lanes.remove(place) end
   local request = takes.findPartitioned(id, place.serial)
-  takes.withdraw({ request })
+  takes.withdraw(meta.partition, { request })
   return request
 end
 
@@ -52,7 +52,7 @@ local function takeFromPartition(lastSerial)
   for _, request in ipairs(takes.beingPartitioned()) do
     requests[#requests + 1] = request.serial <= lastSerial and #requests < M.STEP_COST and request or nil
   end
-  takes.withdraw(requests)
+  takes.withdraw(meta.partition, requests)
   return requests
 end
 

@@ -2,6 +2,7 @@
 -- before the take, or not at all. This makes the request a taken one again, so that its outcome can be stored as usual.
 local admit = require('admit')
 local campaigns = require('campaigns')
+local claims = require('claims')
 local collapse = require('collapse')
 local finish = require('finish')
 local format = require('format')
@@ -12,10 +13,14 @@ local line = require('line')
 local results = require('results')
 local rollback = require('rollback')
 local tags = require('tags')
+local takes = require('takes')
 local task = require('task')
 
 local M = {}
 local meta = task.meta
+
+-- The take that had the last request. No index leads to a request's take, and the next is most likely in the same.
+local lastHolder = nil
 
 -- Whether a request that Redis knows by this serial is the step's: the same attempt, or one before a retry that is
 -- lost.
@@ -24,10 +29,19 @@ local function isSameRequest(serial, step)
 end
 
 -- Whether a dead letter is that of an earlier request with the same id, and Redis has lost that the id was used again.
-local function isOfEarlierRequest(letter, step, isReplayed)
+local function isOfEarlierRequest(letter, step, flags)
   if letter.serial > step.serial then return false end
   local campaign = tags.campaign(step.lane)
-  return (campaign and campaign ~= tags.campaign(letter.tag)) or not (isReplayed or letter.request)
+  if campaign and campaign ~= tags.campaign(letter.tag) then return true end
+  if line.has(flags, format.REPLAYED) then return false end
+  if not letter.request then return true end
+  -- The letter is provisional, so its owner may have retried the request. An own id is reused only after its claim.
+  return not campaign and line.has(flags, format.OWN_ID) and not claims.areTaken({ letter.id })[1]
+end
+
+-- A campaign that has ended starts a round for a request whose admission or replay Redis has lost.
+local function reopen(campaign)
+  if campaign and not campaigns.isCancelled(campaign) then campaigns.reopen(campaign) end
 end
 
 -- For a request that Redis has lost: does again what `admit` did beside storing it.
@@ -35,10 +49,8 @@ local function readmit(step)
   local id, flags = line.header(step.line)
   letters.supersede({ id })
   local campaign = campaigns.ofLane(step.lane)
-  if campaign then
-    if not campaigns.isCancelled(campaign) then campaigns.reopen(campaign) end
-    campaigns.count(campaign, 'total', 1)
-  end
+  reopen(campaign)
+  if campaign then campaigns.count(campaign, 'total', 1) end
   local collapseKey = collapse.keyIn(flags)
   local latest = collapseKey and collapse.latest(collapseKey)
   local rival = latest and ids.find(latest)
@@ -46,28 +58,54 @@ local function readmit(step)
 end
 
 -- If Redis has lost a request's campaign too, the request brings it back, so that it is still counted there.
-local function restoreCampaign(step, resultMs)
+local function restoreCampaign(step)
   local bufferName, tag = tags.split(step.lane)
   local number = tags.campaign(tag)
   if not (number and rollback.isLost(tonumber(number))) then return end
-  step.lane = bufferName .. tags.of(tags.rank(tag), campaigns.restore(line.campaign(step.line), resultMs))
+  step.lane = bufferName .. tags.of(tags.rank(tag), campaigns.restore(line.campaign(step.line), meta.resultMs))
 end
 
--- Takes a step's request away from wherever Redis has it now, and gives false if its outcome must not apply: another
--- take holds it, or it has ended since.
-function M.request(step, resultMs)
-  restoreCampaign(step, resultMs)
+-- Gives the take in which a request is open, and the request.
+local function findInTakes(id, serial)
+  local request = lastHolder and takes.find(lastHolder, id, serial)
+  if request then return lastHolder, request end
+  for takeId in pairs(takes.all()) do
+    lastHolder, request = takeId, takes.find(takeId, id, serial)
+    if request then return takeId, request end
+  end
+end
+
+-- Takes a request away from another take that is not running it: one that came before the lost take, one that is being
+-- partitioned, or one whose worker will read that the request has run.
+local function withdraw(id, serial, lostSerial)
+  local holder, request = findInTakes(id, serial)
+  if not holder then return false end
+  local isEarlier = takes.summary(holder).serial < lostSerial
+  if not (isEarlier or holder == meta.partition or rollback.mayHaveRun(serial, request.readyAt)) then return false end
+  takes.withdraw(holder, { request })
+  return true
+end
+
+-- Takes a step's request away from wherever Redis has it now. `lostSerial` is that of the take which Redis lost. It
+-- gives false if the step's outcome must not apply: the request is running again, or has ended since.
+function M.request(step, lostSerial)
+  restoreCampaign(step)
   local id, flags = line.header(step.line)
   local place = ids.find(id)
-  if place then return isSameRequest(place.serial, step) and lanes.holds(place) and lanes.remove(place) end
-  local letter, isReplayed = letters.latest(id), line.has(flags, format.REPLAYED)
-  if not letter or isOfEarlierRequest(letter, step, isReplayed) then
+  if place then
+    if not isSameRequest(place.serial, step) then return false end
+    if lanes.holds(place) then return lanes.remove(place) end
+    return withdraw(id, place.serial, lostSerial)
+  end
+  local letter = letters.latest(id)
+  if not letter or isOfEarlierRequest(letter, step, flags) then
     if results.read(id) then return false end
     readmit(step)
     return true
   end
-  local isReplay = isReplayed and letter.serial < step.serial
+  local isReplay = line.has(flags, format.REPLAYED) and letter.serial < step.serial
   if not (isReplay or (letter.request and isSameRequest(letter.request.serial, step))) then return false end
+  if isReplay then reopen(campaigns.ofLane(letter.tag)) end
   finish.undo(letter)
   return true
 end

@@ -131,7 +131,7 @@ end
 local function applyAfterRollback(settlement, args)
   receipts.once({ caller = settlement.take, number = settlement.number }, function()
     for _, step in ipairs(settlement.steps or {}) do
-      if retake.request(step, args.resultMs) then applyStep(step, settlement, args) end
+      if retake.request(step, settlement.serial) then applyStep(step, settlement, args) end
     end
     addCounts(settlement)
     return true

@@ -23,8 +23,8 @@ local call, meta = redis.call, task.meta
 -- The name of the lock on the whole task.
 M.WHOLE_TASK = format.MAIN_BUFFER
 
--- The open requests of the take that is being partitioned, by serial, once a script has read them.
-local partitioned = nil
+-- What this script has read of each take: its text, and its open requests by serial.
+local texts, openBySerial = {}, {}
 
 -- Lua hashes every string that it makes, and a long join several times over, so only short pieces are joined, and only
 -- up to the size of its buffer.
@@ -193,46 +193,50 @@ local function mentions(pieces, id)
   return false
 end
 
-local function partitionText()
-  return meta.partition ~= '' and call('LRANGE', keys.takeText .. meta.partition, '0', '-1') or {}
+local function textOf(takeId)
+  texts[takeId] = texts[takeId] or call('LRANGE', keys.takeText .. takeId, '0', '-1')
+  return texts[takeId]
 end
 
-local function openIn(pieces)
-  local open, settled = {}, M.settled(meta.partition)
-  for _, request in ipairs(M.requestsIn(pieces)) do
+local function openIn(takeId)
+  local open, settled = {}, M.settled(takeId)
+  for _, request in ipairs(M.requestsIn(textOf(takeId))) do
     open[#open + 1] = not settled[request.index] and request or nil
   end
   return open
 end
 
--- The requests that a worker is partitioning. No handler has them, so they count as waiting.
-function M.beingPartitioned()
-  return openIn(partitionText())
-end
-
--- The one of those that has this id and serial, if any has.
-function M.findPartitioned(id, serial)
-  if not partitioned then
-    local pieces = partitionText()
-    if not mentions(pieces, id) then return nil end
-    partitioned = {}
-    for _, request in ipairs(openIn(pieces)) do
-      partitioned[request.serial] = request
+-- The open request of a take that has this id and serial, if any has.
+function M.find(takeId, id, serial)
+  if not openBySerial[takeId] then
+    if not mentions(textOf(takeId), id) then return nil end
+    openBySerial[takeId] = {}
+    for _, request in ipairs(openIn(takeId)) do
+      openBySerial[takeId][request.serial] = request
     end
   end
-  return partitioned[serial]
+  return openBySerial[takeId][serial]
 end
 
--- Takes some of those away from the worker, which finds that out when it settles.
-function M.withdraw(requests)
+-- The requests that a worker is partitioning. No handler has them, so they count as waiting.
+function M.beingPartitioned()
+  return meta.partition ~= '' and openIn(meta.partition) or {}
+end
+
+function M.findPartitioned(id, serial)
+  return meta.partition ~= '' and M.find(meta.partition, id, serial) or nil
+end
+
+-- Takes some open requests away from a take. Its worker finds that out when it settles.
+function M.withdraw(takeId, requests)
   if #requests == 0 then return end
-  local id, take = meta.partition, M.summary(meta.partition)
+  local take = M.summary(takeId)
   for _, request in ipairs(requests) do
-    call('HSET', keys.takeState .. id, 'ended:' .. request.index, '', 'isContested', '1')
-    if partitioned then partitioned[request.serial] = nil end
+    call('HSET', keys.takeState .. takeId, 'ended:' .. request.index, '', 'isContested', '1')
+    if openBySerial[takeId] then openBySerial[takeId][request.serial] = nil end
   end
   take.count = take.count - #requests
-  M.saveSummary(id, take)
+  M.saveSummary(takeId, take)
 end
 
 return M
