@@ -7,6 +7,7 @@ import type { Broker } from '../store/broker.js';
 import { type CampaignSpec, type Refusal, refusalError } from '../store/campaigns.js';
 import type { Values } from '../store/contract.js';
 import { RECEIPT_MS } from '../store/format.js';
+import { TRANSIT_MS } from '../store/rollback.js';
 import { type Outgoing, type Run, toRuns } from '../store/runs.js';
 import { addToCampaign, enqueue, enqueuePlain } from '../store/scripts.js';
 import type { TaskStore } from '../store/task-store.js';
@@ -89,8 +90,6 @@ const MAX_BACKLOG_LENGTH = 64_000_000;
 const SEND_OVERHEAD = 1_000;
 // A Redis that is connected, but has taken no call for this long, counts as absent.
 const STALL_MS = 1_000;
-// How long a call is taken to be on its way, by a producer that has not heard Redis's time yet.
-const TRANSIT_MS = 1_000;
 
 /** Sends one task's requests. Those of one tick share a call, and one call is in flight, so a resend adds nothing. */
 export class Producer {

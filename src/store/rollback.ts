@@ -71,6 +71,27 @@ export class RunLog {
   }
 }
 
+/** How long a call is taken to be on its way, by a sender that does not know Redis's time. */
+export const TRANSIT_MS = 1_000;
+
+/** Follows some calls that are sent one at a time, and remembers the first copy that got no reply. */
+export class Copies {
+  #lastSentAtMs: number | undefined;
+  #firstUnansweredAtMs: number | undefined;
+
+  /** Call it as a copy goes out. It gives how long ago the first unanswered one did at most, if there was one. */
+  noteSend(): number | undefined {
+    this.#firstUnansweredAtMs ??= this.#lastSentAtMs;
+    this.#lastSentAtMs = performance.now();
+    if (this.#firstUnansweredAtMs === undefined) return undefined;
+    return Math.ceil(this.#lastSentAtMs - this.#firstUnansweredAtMs) + TRANSIT_MS;
+  }
+
+  noteReply(): void {
+    this.#lastSentAtMs = undefined;
+  }
+}
+
 /** Reads a task's reports, and gives the test of whether a request may have run before Redis went back. */
 export function readReports(texts: readonly string[]): (request: Envelope) => boolean {
   const reports = texts.map((text): Report => JSON.parse(text));

@@ -274,6 +274,8 @@ export const settle = script('settle', {
     resultMs: number,
     errors: json<StoredError[]>(),
     settlements: json<SentSettlement[]>(),
+    /** A copy of these, whose fate is unknown, was sent at most this long ago. */
+    sentAgoMs: optional(number),
     /** The requests that go back in bulk, in the order of the settlements' `lanes`. */
     members: list(),
   },

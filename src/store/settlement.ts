@@ -13,6 +13,7 @@ import {
 } from './bulk-outcomes.js';
 import { MAIN_BUFFER } from './format.js';
 import type { StateCode } from './results.js';
+import type { Copies } from './rollback.js';
 import { settle } from './scripts.js';
 import { parkedMember, type Take } from './take.js';
 import type { TaskStore } from './task-store.js';
@@ -115,19 +116,21 @@ export interface Settled {
 }
 
 /**
- * Stores settlements, in order. It is safe to call again with the same ones.
+ * Stores settlements, in order. It is safe to call again with the same ones and the same `copies`.
  * @param earlier A call that is still in flight. Nothing is sent in steps until it has ended.
  */
 export async function storeSettlements(
   store: TaskStore,
   settlements: readonly Settlement[],
   earlier: Promise<void> | undefined,
+  copies: Copies,
 ): Promise<Settled> {
-  const send = (some: readonly Settlement[], isInSteps: boolean) =>
-    store.run(settle, new SettleCall(store.settings.resultExpiresMs, some, isInSteps), {
-      deadline: FOREVER,
-      replicated: true,
-    });
+  const send = async (some: readonly Settlement[], isInSteps: boolean) => {
+    const call = new SettleCall(store.settings.resultExpiresMs, copies, some, isInSteps);
+    const reply = await store.run(settle, call, { deadline: FOREVER, replicated: true });
+    copies.noteReply();
+    return reply;
+  };
   const firstRecovery = settlements.findIndex(({ isRecovery }) => isRecovery);
   const whole = firstRecovery < 0 ? settlements : settlements.slice(0, firstRecovery);
   let { refused, hasCallback, progress } = await send(whole, false);
@@ -169,10 +172,16 @@ class SettleCall {
 
   constructor(
     readonly resultMs: number,
+    private readonly copies: Copies,
     settlements: readonly Settlement[],
     isInSteps: boolean,
   ) {
     this.settlements = settlements.map((settlement) => this.#encode(settlement, isInSteps));
+  }
+
+  /** It is read as each copy goes out. */
+  get sentAgoMs(): number | undefined {
+    return this.copies.noteSend();
   }
 
   #encode(settlement: Settlement, isInSteps: boolean): SentSettlement {

@@ -1,6 +1,7 @@
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import { type Deferred, deferred } from '../batch/deferred.js';
 import { ClosedError } from '../batch/errors.js';
+import { Copies } from '../store/rollback.js';
 import { type Settlement, storeSettlements } from '../store/settlement.js';
 import type { Membership } from './membership.js';
 
@@ -119,9 +120,10 @@ export class Settler {
     previous: Promise<void> | undefined,
   ): Promise<ClosedError | undefined> {
     const { membership } = this;
+    const copies = new Copies();
     for (;;) {
       try {
-        const { lost, hasCallback, progress } = await storeSettlements(membership.store, settlements, previous);
+        const { lost, hasCallback, progress } = await storeSettlements(membership.store, settlements, previous, copies);
         membership.reporter.noteProgress(progress);
         if (hasCallback) membership.tend();
         for (const settlement of settlements) if (lost.includes(settlement)) settlement.onLost();

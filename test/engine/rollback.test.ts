@@ -1,3 +1,4 @@
+import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { poll } from '../../dist/store/scripts.js';
@@ -518,6 +519,55 @@ describe('a batch that runs while Redis goes back', () => {
     expect(await task.stats()).toMatchObject(EMPTY);
   });
 
+  test.each(['waiting', 'running'])(
+    'is not retried after a revoke, though Redis shows it %s before a retry',
+    async (stage) => {
+      const redis = await ownRedis();
+      const [first, second] = [gate(), gate()];
+      const { task, sizes } = await startTask(redis, { flushEvery: 1 }, async ([request]) => {
+        await (request.retries === 0 ? first : second).opened;
+        if (request.retries < 2) request.retry({ countdown: 0 });
+      });
+      await task.pause();
+      const result = await task.delay(1);
+      if (stage === 'waiting') await redis.client.save();
+      await task.resume();
+      await expect.poll(sizes).toEqual([1]);
+      if (stage === 'running') await redis.client.save();
+      first.open();
+      await expect.poll(sizes).toEqual([1, 1]);
+      await crash(redis);
+      expect(await result.revoke()).toBe(false);
+      await task.resume();
+      second.open();
+      await expect(result.get()).rejects.toMatchObject({ name: 'RevokedError' });
+      expect(sizes()).toEqual([1, 1]);
+    },
+  );
+
+  test('does not free requests that another worker started before its own was heard', async () => {
+    const redis = await ownRedis();
+    const route = await ownProxy(redis);
+    const group = await sendAll(caller(redis), range(2));
+    await redis.client.save();
+    const [first, second] = [gate(), gate()];
+    const late = await startTask(route, { flushEvery: 2 }, async (requests) => {
+      await first.opened;
+      if (late.batches.length === 1) for (const request of requests) request.release();
+    });
+    await expect.poll(late.sizes).toEqual([2]);
+    route.refuse();
+    await crash(redis);
+    const other = await startTask(redis, { flushEvery: 2 }, (requests) => second.opened.then(() => echo(requests)));
+    await expect.poll(other.sizes).toEqual([2]);
+    route.restore();
+    await expect.poll(() => lossLines(late)).toHaveLength(1);
+    await Promise.all([once(late.worker, 'batchEnd'), first.open()]);
+    second.open();
+    expect(await group.get()).toEqual(range(2));
+    expect([late.sizes(), other.sizes()]).toEqual([[2], [2]]);
+  });
+
   test('keeps its exclusive lock, and holds up no other key', async () => {
     const redis = await ownRedis();
     const held = gate();
@@ -546,6 +596,33 @@ async function snapshotWithCaller(options) {
   await redis.client.save();
   return { redis, proxy, worker, task };
 }
+
+test.each(['waiting', 'running'])(
+  'a retry that another worker ran does not run again when it is sent again, with the first try %s in the snapshot',
+  async (stage) => {
+    const redis = await ownRedis();
+    const route = await ownProxy(redis);
+    const task = caller(redis);
+    const result = await task.delay(1);
+    if (stage === 'waiting') await redis.client.save();
+    const held = gate();
+    const retryOnce = async ([request]) => {
+      await held.opened;
+      if (request.retries === 0) request.retry({ countdown: 0.2 });
+    };
+    const first = await startTask(route, { flushEvery: 1 }, retryOnce);
+    await expect.poll(first.sizes).toEqual([1]);
+    const second = await startTask(redis, { flushEvery: 1 }, retryOnce);
+    if (stage === 'running') await redis.client.save();
+    await Promise.all([route.dropReply('settle', 'refuse'), held.open()]);
+    await result.get();
+    await crash(redis);
+    route.restore();
+    await expect.poll(() => task.stats()).toMatchObject({ ...EMPTY, dead: 1 });
+    await expectLost(task, [1]);
+    expect([first.sizes(), second.sizes()]).toEqual([[1], [1]]);
+  },
+);
 
 test('a delayed call that Redis lost after a worker ran it does not run again, and what had not run does', async () => {
   const { redis, proxy, worker, task } = await snapshotWithCaller({ flushEvery: 1 });

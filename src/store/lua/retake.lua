@@ -1,12 +1,14 @@
 -- A worker may settle a take that Redis lost by going back in time. Redis then has each of its requests as it was
 -- before the take, or not at all. This makes the request a taken one again, so that its outcome can be stored as usual.
 local admit = require('admit')
+local bulk = require('bulk')
 local campaigns = require('campaigns')
 local claims = require('claims')
 local collapse = require('collapse')
 local finish = require('finish')
 local format = require('format')
 local ids = require('ids')
+local keys = require('keys')
 local lanes = require('lanes')
 local letters = require('letters')
 local line = require('line')
@@ -17,10 +19,10 @@ local takes = require('takes')
 local task = require('task')
 
 local M = {}
-local meta = task.meta
+local call, meta = redis.call, task.meta
 
--- The take that had the last request. No index leads to a request's take, and the next is most likely in the same.
-local lastHolder = nil
+-- The takes in which this script has found requests. No index leads to a request's take, so these are tried first.
+local holders = {}
 
 -- Whether a request that Redis knows by this serial is the step's: the same attempt, or one before a retry that is
 -- lost.
@@ -35,7 +37,8 @@ local function isOfEarlierRequest(letter, step, flags)
   if campaign and campaign ~= tags.campaign(letter.tag) then return true end
   if line.has(flags, format.REPLAYED) then return false end
   if not letter.request then return true end
-  -- The letter is provisional, so its owner may have retried the request. An own id is reused only after its claim.
+  -- A provisional letter may be this request's own, if its worker went on to retry it. It can be an earlier request's
+  -- only if the id's claim has run out.
   return not campaign and line.has(flags, format.OWN_ID) and not claims.areTaken({ letter.id })[1]
 end
 
@@ -65,25 +68,34 @@ local function restoreCampaign(step)
   step.lane = bufferName .. tags.of(tags.rank(tag), campaigns.restore(line.campaign(step.line), meta.resultMs))
 end
 
--- Gives the take in which a request is open, and the request.
-local function findInTakes(id, serial)
-  local request = lastHolder and takes.find(lastHolder, id, serial)
-  if request then return lastHolder, request end
-  for takeId in pairs(takes.all()) do
-    lastHolder, request = takeId, takes.find(takeId, id, serial)
+-- Gives the take in which a request is open, if it is one of these, and the request.
+local function findAmong(takeIds, id, serial)
+  for _, takeId in ipairs(takeIds) do
+    local request = takes.find(takeId, id, serial)
     if request then return takeId, request end
   end
 end
 
 -- Takes a request away from another take that is not running it: one that came before the lost take, one that is being
--- partitioned, or one whose worker will read that the request has run.
+-- partitioned, or one that was made after a report had said that the request has run.
 local function withdraw(id, serial, lostSerial)
-  local holder, request = findInTakes(id, serial)
-  if not holder then return false end
-  local isEarlier = takes.summary(holder).serial < lostSerial
-  if not (isEarlier or holder == meta.partition or rollback.mayHaveRun(serial, request.readyAt)) then return false end
+  local holder, request = findAmong(holders, id, serial)
+  if not holder then
+    holder, request = findAmong(call('HKEYS', keys.takes), id, serial)
+    if not holder then return false end
+    holders[#holders + 1] = holder
+  end
+  local takeSerial = takes.summary(holder).serial
+  local isReported = takeSerial > meta.reportsVersion and rollback.mayHaveRun(serial, request.readyAt)
+  if not (takeSerial < lostSerial or holder == meta.partition or isReported) then return false end
   takes.withdraw(holder, { request })
   return true
+end
+
+-- A revoke that came too late is noted under the serial that Redis has. That is not the step's if a retry was lost.
+local function carryRevoke(id, serial, step)
+  local isRevoked = call('HDEL', keys.noRetry, bulk.digits(serial)) == 1
+  if isRevoked then call('HSET', keys.noRetry, bulk.digits(step.serial), id) end
 end
 
 -- Takes a step's request away from wherever Redis has it now. `lostSerial` is that of the take which Redis lost. It
@@ -94,8 +106,9 @@ function M.request(step, lostSerial)
   local place = ids.find(id)
   if place then
     if not isSameRequest(place.serial, step) then return false end
-    if lanes.holds(place) then return lanes.remove(place) end
-    return withdraw(id, place.serial, lostSerial)
+    local isRetaken = lanes.holds(place) and lanes.remove(place) or withdraw(id, place.serial, lostSerial)
+    if isRetaken then carryRevoke(id, place.serial, step) end
+    return isRetaken
   end
   local letter = letters.latest(id)
   if not letter or isOfEarlierRequest(letter, step, flags) then
@@ -105,7 +118,11 @@ function M.request(step, lostSerial)
   end
   local isReplay = line.has(flags, format.REPLAYED) and letter.serial < step.serial
   if not (isReplay or (letter.request and isSameRequest(letter.request.serial, step))) then return false end
-  if isReplay then reopen(campaigns.ofLane(letter.tag)) end
+  if isReplay then
+    reopen(campaigns.ofLane(letter.tag))
+  else
+    carryRevoke(id, letter.request.serial, step)
+  end
   finish.undo(letter)
   return true
 end

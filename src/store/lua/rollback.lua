@@ -117,8 +117,8 @@ function M.report(args)
   return { keptUpToMs = kept and kept > 0 and meta.keptUpTo or 0, progress = M.progress() }
 end
 
--- Notes that the requests just admitted were sent before, at `sentAt`. Redis may have stored that copy and lost it with
--- its receipt, and then a worker may have run it. Each request of that copy was ready `lagMs` earlier at most, so the
+-- Notes that the requests just admitted or retried were sent before, at `sentAt`. Redis may have stored that copy and
+-- lost it, and then a worker may have run it. Each request of that copy was ready `lagMs` earlier at most, so the
 -- report matters to those that are delayed by up to that much too.
 function M.noteResend(firstSerial, sentAt)
   if (meta.era > 0 and meta.eraAt < sentAt) or firstSerial > meta.lastSerial then return end

@@ -203,7 +203,7 @@ end
 
 -- It is safe to send twice.
 function M.apply(args)
-  local reply, at = {}, 0
+  local reply, at, firstSerial = {}, 0, meta.lastSerial + 1
   meta.resultMs = args.resultMs
   for position, settlement in ipairs(args.settlements) do
     local members = {}
@@ -219,6 +219,8 @@ function M.apply(args)
       break
     end
   end
+  -- If Redis stored an earlier copy and lost it, the retries in that copy may have run.
+  if args.sentAgoMs then rollback.noteResend(math.max(firstSerial, meta.era), task.now - args.sentAgoMs) end
   reply.hasCallback = finish.endCampaigns()
   task.serials(1)
   reply.progress = rollback.progress()
