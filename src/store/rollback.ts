@@ -13,10 +13,12 @@ interface Ran {
   upToMs: number;
 }
 
-/** The requests of a call that was sent again, of which Redis may have lost a copy. */
+/** The requests or the retries of a call that was sent again, of which Redis may have lost a copy. */
 interface Resent {
   firstSerial: number;
   lastSerial: number;
+  /** Those that became ready before this time are left out. */
+  readyFromMs: number;
   /** How much earlier that copy was sent. */
   lagMs: number;
   /** The latest `upToMs` of the reports that were swept before this one was made. */
@@ -79,7 +81,7 @@ export class Copies {
   #lastSentAtMs: number | undefined;
   #firstUnansweredAtMs: number | undefined;
 
-  /** Call it as a copy goes out. It gives how long ago the first unanswered one did at most, if there was one. */
+  /** Call it as a copy goes out. If an earlier one got no reply, it gives an upper bound on the time since that. */
   noteSend(): number | undefined {
     this.#firstUnansweredAtMs ??= this.#lastSentAtMs;
     this.#lastSentAtMs = performance.now();
@@ -102,9 +104,9 @@ export function readReports(texts: readonly string[]): (request: Envelope) => bo
   const tests = reports.map((report): ((request: Envelope) => boolean) => {
     if ('resent' in report) {
       // The lost copy can have run only if some worker ran a request that was ready no earlier than that copy.
-      const { firstSerial, lastSerial, lagMs } = report.resent;
-      return ({ serial, origin }) =>
-        ranUpToMs >= origin.readyAtMs - lagMs && serial >= firstSerial && serial <= lastSerial;
+      const { firstSerial, lastSerial, readyFromMs, lagMs } = report.resent;
+      return ({ serial, origin: { readyAtMs } }) =>
+        serial >= firstSerial && serial <= lastSerial && readyAtMs >= readyFromMs && ranUpToMs >= readyAtMs - lagMs;
     }
     const { keptSerial, ran } = report;
     const pages = new Map(Object.entries(ran.pages).map(([number, hex]) => [Number(number), Buffer.from(hex, 'hex')]));

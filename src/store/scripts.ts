@@ -2,7 +2,7 @@
 // the script does. Times are on the task's clock, unless a comment says that they are on Redis's.
 import type { CampaignAction, CampaignSpec, Refusal } from './campaigns.js';
 import { flag, json, list, number, oneOf, optional, record, rows, script, text, type Values } from './contract.js';
-import type { SentSettlement, StoredError } from './settlement.js';
+import type { EarlierCopy, SentSettlement, StoredError } from './settlement.js';
 
 /** Names one call, so that a copy of it changes nothing. A caller has one in flight, and numbers them upwards. */
 const CALL = { caller: text, number };
@@ -274,8 +274,7 @@ export const settle = script('settle', {
     resultMs: number,
     errors: json<StoredError[]>(),
     settlements: json<SentSettlement[]>(),
-    /** A copy of these, whose fate is unknown, was sent at most this long ago. */
-    sentAgoMs: optional(number),
+    resent: optional(json<EarlierCopy>()),
     /** The requests that go back in bulk, in the order of the settlements' `lanes`. */
     members: list(),
   },

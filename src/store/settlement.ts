@@ -70,6 +70,14 @@ export interface SentSettlement extends Pick<Settlement, 'number' | 'counts' | '
   steps?: Step[];
 }
 
+/** A copy of some settlements that got no reply. */
+export interface EarlierCopy {
+  /** It was sent at most this long ago. */
+  agoMs: number;
+  /** It was sent after the last of their takes, which was made at this time. */
+  takenAtMs: number;
+}
+
 /** One request, as lua/parked.lua has them, with its ending as lua/finish.lua has it. With no code, it goes back. */
 interface Step {
   index: number;
@@ -173,15 +181,17 @@ class SettleCall {
   constructor(
     readonly resultMs: number,
     private readonly copies: Copies,
-    settlements: readonly Settlement[],
+    private readonly unencoded: readonly Settlement[],
     isInSteps: boolean,
   ) {
-    this.settlements = settlements.map((settlement) => this.#encode(settlement, isInSteps));
+    this.settlements = unencoded.map((settlement) => this.#encode(settlement, isInSteps));
   }
 
   /** It is read as each copy goes out. */
-  get sentAgoMs(): number | undefined {
-    return this.copies.noteSend();
+  get resent(): EarlierCopy | undefined {
+    const agoMs = this.copies.noteSend();
+    if (agoMs === undefined) return undefined;
+    return { agoMs, takenAtMs: Math.max(0, ...this.unencoded.map(({ take }) => take.nowMs)) };
   }
 
   #encode(settlement: Settlement, isInSteps: boolean): SentSettlement {

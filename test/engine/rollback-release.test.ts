@@ -34,6 +34,27 @@ describe.each(['lost', 'kept'])('where Redis has %s the take', (fate) => {
   });
 });
 
+test.each([
+  ['release', (request) => request.release()],
+  ['quick retry', (request) => request.retry({ countdown: 0.05 })],
+])('a %s that never reached the Redis which was lost runs when it is sent again', async (_, end) => {
+  const redis = await ownRedis();
+  const proxy = await ownProxy(redis);
+  const { app, task, batches } = await startTask(proxy, { flushEvery: 3 }, (requests) => {
+    if (batches.length > 1) return echo(requests);
+    for (const request of requests) end(request);
+  });
+  await redis.client.save();
+  const holding = proxy.holdBack('settle');
+  const group = await sendAll(task, range(3));
+  await holding;
+  await redis.kill();
+  await redis.start();
+  proxy.cut();
+  await expect.poll(() => app.logged.join()).toContain('Redis lost writes');
+  expect(await group.get()).toEqual(range(3));
+});
+
 test('a release that is sent again does not free requests which another worker has run since', async () => {
   const redis = await ownRedis();
   const proxy = await ownProxy(redis);

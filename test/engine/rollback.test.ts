@@ -601,26 +601,30 @@ test.each(['waiting', 'running'])(
   'a retry that another worker ran does not run again when it is sent again, with the first try %s in the snapshot',
   async (stage) => {
     const redis = await ownRedis();
-    const route = await ownProxy(redis);
-    const task = caller(redis);
-    const result = await task.delay(1);
-    if (stage === 'waiting') await redis.client.save();
     const held = gate();
     const retryOnce = async ([request]) => {
       await held.opened;
       if (request.retries === 0) request.retry({ countdown: 0.2 });
     };
-    const first = await startTask(route, { flushEvery: 1 }, retryOnce);
-    await expect.poll(first.sizes).toEqual([1]);
-    const second = await startTask(redis, { flushEvery: 1 }, retryOnce);
+    const routes = [await ownProxy(redis), await ownProxy(redis)];
+    const workers = await Promise.all(routes.map((route) => startTask(route, { flushEvery: 1 }, retryOnce)));
+    const runs = () => workers.map(({ batches }) => batches.length);
+    const task = caller(redis);
+    await task.pause();
+    const result = await task.delay(1);
+    if (stage === 'waiting') await redis.client.save();
+    await task.resume();
+    await expect.poll(runs).toContain(1);
     if (stage === 'running') await redis.client.save();
+    const route = routes[runs().indexOf(1)];
     await Promise.all([route.dropReply('settle', 'refuse'), held.open()]);
     await result.get();
     await crash(redis);
     route.restore();
+    await task.resume();
     await expect.poll(() => task.stats()).toMatchObject({ ...EMPTY, dead: 1 });
     await expectLost(task, [1]);
-    expect([first.sizes(), second.sizes()]).toEqual([[1], [1]]);
+    expect(runs()).toEqual([1, 1]);
   },
 );
 

@@ -117,14 +117,17 @@ function M.report(args)
   return { keptUpToMs = kept and kept > 0 and meta.keptUpTo or 0, progress = M.progress() }
 end
 
--- Notes that the requests just admitted or retried were sent before, at `sentAt`. Redis may have stored that copy and
--- lost it, and then a worker may have run it. Each request of that copy was ready `lagMs` earlier at most, so the
--- report matters to those that are delayed by up to that much too.
-function M.noteResend(firstSerial, sentAt)
+-- Notes that the requests just admitted were sent before, at `sentAt`. Redis may have stored that copy and lost it, and
+-- then a worker may have run it. Each request of that copy was ready `lagMs` earlier at most, so the report matters to
+-- those that are delayed by up to that much too.
+--
+-- With `takenAt`, it is about the retries of a take that was made then. A request which that take handed back may have
+-- a new serial too, but was ready before now, and is left out.
+function M.noteResend(firstSerial, sentAt, takenAt)
   if (meta.era > 0 and meta.eraAt < sentAt) or firstSerial > meta.lastSerial then return end
-  local json = '{"resent":{"firstSerial":%d,"lastSerial":%d,"lagMs":%d,"ranUpToMs":%d}}'
-  local lagMs = math.max(task.now - sentAt, 0)
-  addReport(json:format(firstSerial, meta.lastSerial, lagMs, meta.ranUpTo), task.now + lagMs)
+  local json = '{"resent":{"firstSerial":%d,"lastSerial":%d,"readyFromMs":%d,"lagMs":%d,"ranUpToMs":%d}}'
+  local readyFrom, lagMs = takenAt and task.now or 0, math.max(task.now - math.max(sentAt, takenAt or 0), 0)
+  addReport(json:format(firstSerial, meta.lastSerial, readyFrom, lagMs, meta.ranUpTo), task.now + lagMs)
 end
 
 function M.reports()
@@ -158,9 +161,8 @@ function M.mayHaveRun(serial, readyAt, settlement)
     if serial <= report.keptSerial and isNamed and not isLeftOut then return true end
   end
   for _, resent in ipairs(decoded.resent) do
-    if decoded.ranUpTo >= readyAt - resent.lagMs and serial >= resent.firstSerial and serial <= resent.lastSerial then
-      return true
-    end
+    local isNamed = serial >= resent.firstSerial and serial <= resent.lastSerial and readyAt >= resent.readyFromMs
+    if isNamed and decoded.ranUpTo >= readyAt - resent.lagMs then return true end
   end
   return false
 end

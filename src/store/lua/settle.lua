@@ -220,7 +220,9 @@ function M.apply(args)
     end
   end
   -- If Redis stored an earlier copy and lost it, the retries in that copy may have run.
-  if args.sentAgoMs then rollback.noteResend(math.max(firstSerial, meta.era), task.now - args.sentAgoMs) end
+  if args.resent then
+    rollback.noteResend(math.max(firstSerial, meta.era), task.now - args.resent.agoMs, args.resent.takenAtMs)
+  end
   reply.hasCallback = finish.endCampaigns()
   task.serials(1)
   reply.progress = rollback.progress()
