@@ -1,6 +1,6 @@
 import { describe, expect, test } from 'vitest';
 import { HELD, HOUR_MS, MINUTE_MS, shiftClock, sorted, startTask } from '../support/engine.js';
-import { keysOf, makeApp, range, sendAll, useRedis } from '../support/harness.js';
+import { gate, keysOf, makeApp, range, sendAll, useRedis } from '../support/harness.js';
 import { caller, keyNamed } from '../support/stage.js';
 import { busiest } from './support.js';
 
@@ -149,6 +149,22 @@ describe('one key', () => {
     await shiftClock(redis, HOUR_MS);
     expect((await delayed.settled()).map(({ state }) => state)).toEqual(['REVOKED', 'SUCCESS']);
     await expect.poll(() => values().sort()).toEqual(['a', 'b']);
+  });
+
+  test('that is purged while every slot stays busy is counted for 15 seconds, and never runs', async () => {
+    const busy = gate();
+    const options = { ...BY_VALUE, flushEvery: 1 };
+    const { task, values } = await startTask(redis, options, () => busy.opened, { concurrency: 1, lease: 600 });
+    await task.delay('busy');
+    await expect.poll(values).toEqual(['busy']);
+    const result = await task.delay('a');
+    const purging = task.purge({ key: 'a' });
+    await expect.poll(() => redis.client.exists(keyNamed('key-marks'))).toBe(1);
+    await shiftClock(redis, 16_000);
+    expect(await purging).toBe(0);
+    busy.open();
+    await expect(result.get()).rejects.toThrow('purged');
+    expect(values()).toEqual(['busy']);
   });
 
   test('that is purged takes no request of another key with it, though that had replaced one of its own', async () => {

@@ -41,8 +41,8 @@ export interface Scene {
   subject: Subject;
   /** The first of the ten serials that are kept for this step. */
   serial: number;
-  /** A live worker has a free slot. */
-  hasSlot: boolean;
+  /** A live worker has so many free slots that the other seeds will not fill them during this step. */
+  hasSlotsToSpare: boolean;
 }
 
 /** A kind of step, with its weight. It gives nothing where it does not apply. */

@@ -53,10 +53,10 @@ function drawKeyFlush(scene: Scene): Step | undefined {
 }
 
 function drawKeyPurge(scene: Scene): Step | undefined {
-  const { model, subject, hasSlot } = scene;
+  const { model, subject, hasSlotsToSpare } = scene;
   const key = drawKey(scene);
   // The count has only what has reached the key, which the model does not know of requests that cannot move.
-  if (key === undefined || model.isPaused || !hasSlot) return undefined;
+  if (key === undefined || model.isPaused || !hasSlotsToSpare) return undefined;
   const isStuck = (request: Request): boolean => model.campaignOf(request)?.isPaused === true;
   // A tick's delayed request would end as it falls due, in a race with the next tick, which may skip for it.
   const isLastTick = ({ id }: Request): boolean => model.schedules.some(({ lastId }) => lastId === id);

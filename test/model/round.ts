@@ -41,7 +41,10 @@ export async function runRound(url: string, redis: Redis, seeds: number[], plan:
   const members = new Map<number, Member>();
   const lastWorker = LIVE_WORKERS + Math.ceil(plan.steps / STEPS_BETWEEN_DEPLOYS) - 2;
   const [caller, listener] = [makeApp(), makeApp()];
-  const hasFreeSlot = (worker: number): boolean => Number(members.get(worker)?.freeSlots) > 0;
+  const hasFreeSlot = (worker: number, rivals = 0): boolean => {
+    const member = members.get(worker);
+    return member !== undefined && member.freeSlots > Math.min(rivals, member.trials.length - 1);
+  };
   const entries = seeds.map((seed) => {
     const random = new Random(`${seed}/workers`);
     const features = featuresOf(seed);

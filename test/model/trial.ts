@@ -21,6 +21,8 @@ export interface Failure {
 const LEAST_LOOKS = 15;
 const CALL_TIMEOUT_MS = 30_000;
 const MOST_RACING_SIGHTINGS = 6;
+// How many other seeds may start a batch while one makes a step.
+const MOST_RIVALS = 15;
 
 const CATCHING_UP: Step = {
   text: 'the clock waits, since a worker has acted',
@@ -42,12 +44,15 @@ export class Trial {
   readonly #log: string[] = [];
   #isDraining = false;
 
-  /** @param hasFreeSlot Says whether a worker could start a batch now. Other seeds use its slots too. */
+  /**
+   * @param hasFreeSlot Says whether a worker could start a batch now, even if up to `rivals` other seeds each started
+   * one first. They use its slots too.
+   */
   constructor(
     readonly seed: number,
     readonly subject: Subject,
     private readonly patienceMs: number,
-    private readonly hasFreeSlot: (worker: number) => boolean,
+    private readonly hasFreeSlot: (worker: number, rivals?: number) => boolean,
   ) {}
 
   /** Makes the random steps from one number up to another. */
@@ -56,9 +61,8 @@ export class Trial {
     for (let number = from; number < to && !this.failure; number++) {
       const random = new Random(`${this.seed}/step ${number}`);
       const [model, serial] = [this.#model, 10 * (number + 1)];
-      await this.make(
-        drawStep({ random, features, model, subject: this.subject, serial, hasSlot: this.#hasSlot(model) }),
-      );
+      const hasSlotsToSpare = this.#hasSlot(model, MOST_RIVALS);
+      await this.make(drawStep({ random, features, model, subject: this.subject, serial, hasSlotsToSpare }));
     }
   }
 
@@ -152,9 +156,11 @@ export class Trial {
   }
 
   /** Whether a live worker could start a batch. While all seeds drain, a slot is sure to come for one that holds none. */
-  #hasSlot(model: Model): boolean {
+  #hasSlot(model: Model, rivals = 0): boolean {
     const isSlotSure = this.#isDraining && model.batches.length === 0;
-    return [...model.workers].some(([worker, { isLive }]) => isLive && (isSlotSure || this.hasFreeSlot(worker)));
+    return [...model.workers].some(
+      ([worker, { isLive }]) => isLive && (isSlotSure || this.hasFreeSlot(worker, rivals)),
+    );
   }
 }
 
