@@ -7,7 +7,8 @@
 // Redis runs a script's declarations anew on each call, and for a small call they would cost more than its work. So
 // constants are written in where they are used, and a function is made only when it is first called: each has a number
 // in the table `F`, whose `__index` makes it. So is a variable whose first value takes no call. The exceptions are the
-// hot ones (build/hot-lua.js), which have the lowest numbers and are made at once.
+// hot ones (build/hot-lua.js), which have the lowest numbers and are made at once. For the same reason, a field of
+// `meta` gets its default of 0 written in where it is read.
 import assert from 'node:assert';
 import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -142,13 +143,15 @@ class Module {
     } else if (isTopLevel) {
       edits.push([[root.range[0], root.variables[0].range[0]], '']);
     }
-    for (const node of [...walk(root)].sort((a, b) => a.range[0] - b.range[0])) {
+    const nodes = [...walk(root)].sort((a, b) => a.range[0] - b.range[0]);
+    const assigned = nodes.flatMap(({ type, variables }) => (type === 'AssignmentStatement' ? variables : []));
+    for (const node of nodes) {
       const shadow =
         node !== root || node.parameters
           ? declaredBy(node).find(({ name }) => this.names.has(name) || /^F$|._/.test(name))
           : undefined;
       if (shadow) this.fail(shadow, `${shadow.name} would hide a top-level name`);
-      const meaning = node.range[0] >= doneUpTo && this.#meaningOf(node);
+      const meaning = node.range[0] >= doneUpTo && this.#meaningOf(node, assigned.includes(node));
       if (!meaning) continue;
       edits.push([node.range, meaning.lua]);
       doneUpTo = node.range[1];
@@ -159,13 +162,17 @@ class Module {
     return lua + this.source.slice(at, root.range[1]);
   }
 
-  #meaningOf(node) {
+  #meaningOf(node, isAssigned) {
     const { format } = this.bundler;
     if (node.type === 'Identifier') return this.names.get(node.name);
+    if (memberOf(node.base)?.name === 'meta') this.fail(node, 'a field of meta has its default only as meta.name');
     const { owner, name } = memberOf(node) ?? {};
     if (owner === 'redis' && name === 'call') return { lua: 'call' };
-    if (owner === 'meta' && !Object.values(format.META).some((fields) => name in fields)) {
-      this.fail(node, `format.ts declares no field "${name}" of meta`);
+    if (owner === 'meta') {
+      const isDeclared = Object.values(format.META).some((fields) => name in fields);
+      if (!isDeclared) this.fail(node, `format.ts declares no field "${name}" of meta`);
+      const { lua, needs } = this.names.get('meta');
+      return { lua: isAssigned ? `${lua}.${name}` : `(${lua}.${name} or 0)`, needs };
     }
     const module = owner === 'M' ? this : this.imports.get(owner);
     if (module === 'format') return { lua: literal(format[name] ?? this.fail(node, `format.ts exports no ${name}`)) };

@@ -4,7 +4,7 @@
 // Only speed depends on this list. A name belongs here if a third of the scripts that reach it use it.
 export const HOT_LUA = {
   bulk: 'M.digits M.write M.read M.load M.addPair',
-  task: 'exitHooks decodedRule M.serials M.rule M.setRule M.onExit M.open M.save',
+  task: 'exitHooks decodedRule isRemoved M.serials M.rule M.setRule M.onExit M.open M.save',
   receipts: 'M.once',
   admit: 'M.enqueuePlain admitPlainRun',
   ids: 'blocks M.addRun readBlock writeBlock M.dropPlaced M.dropFromBlocks',

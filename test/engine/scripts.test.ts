@@ -37,6 +37,7 @@ describe('the build refuses', () => {
     ['a part of a reply that is not declared', 'return { sums = 1 }', 'does not declare sums'],
     ['an unknown key', 'return { sum = keys.straem }', 'no key is named straem'],
     ['an unknown field of meta', 'return { sum = meta.steamed }', 'no field "steamed"'],
+    ['a field of meta that would lack its default', 'return { sum = M.meta.streamed }', 'only as meta.name'],
     ['an unknown function', 'return M.walk()', 'job exports no walk'],
     ['a local that hides a top-level name', 'local total = 1', 'total would hide'],
   ])('%s, and says where', (_, body, message) => {

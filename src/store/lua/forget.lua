@@ -43,10 +43,7 @@ function M.step(args)
   for _, name in ipairs(args.names) do
     call('UNLINK', keys.base .. name)
   end
-  -- Any change would bring `meta` back as the script ends.
-  for field in pairs(meta) do
-    meta[field] = nil
-  end
+  task.noteRemoved()
   return {}
 end
 

@@ -41,7 +41,9 @@ local function readBlock(name)
 end
 
 local function writeBlock(name, count, base, log)
-  if name == meta.runBlock then meta.runBlock = 0 end
+  if name == meta.runBlock then
+    meta.runBlock, meta.runSlot, meta.runCount, meta.runSerial, meta.runTag = nil, nil, nil, nil, nil
+  end
   if count > 0 then
     call('HSET', keys.blocks, name, string.format('%d %d ', count, base) .. log)
   else

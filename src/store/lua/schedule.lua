@@ -19,7 +19,7 @@ local task = require('task')
 local wake = require('wake')
 
 local M = {}
-local call = redis.call
+local call, meta = redis.call, task.meta
 
 -- A retired schedule is kept this long, in case it belongs to other workers that are only slow to come back.
 local RETIRED_MS = 86400000
@@ -42,7 +42,7 @@ end
 function M.fire(entry, tick)
   if tick.skips and entry.lastId and ids.find(entry.lastId) then
     entry.skipped, entry.skippedAt = (entry.skipped or 0) + 1, task.wall
-    task.meta.skippedTicks = task.meta.skippedTicks + 1
+    meta.skippedTicks = meta.skippedTicks + 1
     return
   end
   entry.firedAt = task.wall

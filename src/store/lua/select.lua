@@ -88,7 +88,7 @@ function M.horizon(rule, rank)
   local isPartitioning = unpartitionedRank(rule) <= rank or (rule.keyed and backlog.nextDueAt() <= task.now)
   if not isPartitioning then return task.now end
   local _, upTo = passOf(rank)
-  return meta[upTo]
+  return meta[upTo] or 0
 end
 
 -- Keys take turns in rounds, one for each priority. A round is the keys that are due when it starts, and gives each one
@@ -196,7 +196,7 @@ local function waitsForUrgent(rule, rank)
   local isBehindUrgent = unpartitionedRank(rule) < rank and task.now < meta.partitionAt + URGENT_WAIT_MS
   if isBehindUrgent and meta.awaitedPartition == 0 then meta.awaitedPartition = meta.partitionCount + 1 end
   if isBehindUrgent and meta.partitionCount <= meta.awaitedPartition then return true end
-  meta.awaitedPartition, hasWaited = 0, isBehindUrgent
+  meta.awaitedPartition, hasWaited = nil, isBehindUrgent
   return false
 end
 
@@ -222,7 +222,7 @@ local function nextOfKeys(rule)
   for rank = first, last do
     local batch = M.nextInRound(rule, roundOf(rule, rank))
     if batch then
-      if meta.partition == '' then meta.awaitedPartition = 0 end
+      if meta.partition == '' then meta.awaitedPartition = nil end
       if meta.partition ~= '' and waitsForUrgent(rule, rank) then return nil, meta.partitionAt + URGENT_WAIT_MS end
       return batch
     end
@@ -279,7 +279,7 @@ function M.startsPartition(rule)
   if not M.mayPartition(rule) then return false end
   for rank, readyAt in ipairs((buffers.oldest())) do
     local goal, upTo = passOf(rank)
-    if readyAt > meta[goal] then
+    if readyAt > (meta[goal] or 0) then
       meta[upTo], meta[goal] = math.min(readyAt, task.now) - 1, task.now
     end
   end
@@ -291,7 +291,7 @@ end
 function M.awaitPartition(rank, age)
   for slower = rank, format.LOW do
     local goal, upTo = passOf(slower)
-    meta[upTo], meta[goal] = math.min(meta[upTo], age - 1), task.now
+    meta[upTo], meta[goal] = math.min(meta[upTo] or 0, age - 1), task.now
   end
 end
 

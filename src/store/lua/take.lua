@@ -159,7 +159,7 @@ end
 -- Fills the take, and gives when to look again, and the memory that the next batch needs if the worker offers too
 -- little.
 local function takeBatches(take, rule, args)
-  wake.blockUntil(0)
+  wake.blockUntil(nil)
   local batch, dueAt = nextBatch(take, rule)
   while batch do
     if take.slots == 0 then return task.now end

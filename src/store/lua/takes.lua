@@ -124,7 +124,7 @@ function M.close(id)
   local lock = meta.lockCount > 0 and call('HGET', keys.takeState .. id, 'lock')
   if lock then meta.lockCount = meta.lockCount - call('HDEL', keys.locks, lock) end
   local wasPartition = meta.partition == id
-  if wasPartition then meta.partition = '' end
+  if wasPartition then meta.partition = nil end
   call('UNLINK', keys.takeState .. id, keys.takeText .. id)
   call('HDEL', keys.takes, id)
   call('ZREM', keys.orphans, id)

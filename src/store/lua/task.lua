@@ -13,17 +13,16 @@ local GAPS_KEPT = 8
 -- The hash has the `format`, the `rule` of the worker that took last, the `server` and the `gaps` of its eras, and
 -- `clockShiftMs`, which only tests set. All else is in one field, as MessagePack, which is quicker to read and write.
 local fields = call('HMGET', keys.meta, 'format', 'state', 'rule', 'clockShiftMs')
-local stored = fields[2] and cmsgpack.unpack(fields[2]) or {}
-setmetatable(stored, {
-  -- What each field is until it is set.
-  __index = function(_, field)
-    if field == 'timerAt' or field == 'nextDueAt' or field == 'lanesDueAt' then return format.NEVER end
-    return (field == 'keeper' or field == 'partition') and '' or 0
-  end,
-})
+
+-- A field that is not set is left out of Redis, and reads as 0: the build adds `or 0` to each `meta.name` that is read.
+-- The fields here have another default, or are also read as those of a lane or a buffer.
+-- stylua: ignore
+local DEFAULTS = { __index = { timerAt = format.NEVER, nextDueAt = format.NEVER, lanesDueAt = format.NEVER,
+  partition = '', streamed = 0, streamedBytes = 0, largestEntry = 0, head = 0, headBytes = 0, due = 0, dueBytes = 0,
+  nextDueSerial = 0, others = 0, othersBytes = 0, turn = 0, flushedUpTo = 0 } }
 
 -- What a script sets here is saved when it returns.
-M.meta = setmetatable({}, { __index = stored })
+M.meta = setmetatable(fields[2] and cmsgpack.unpack(fields[2]) or {}, DEFAULTS)
 local meta = M.meta
 
 -- It is 0 for a task that has no keys.
@@ -35,14 +34,18 @@ local clock = call('TIME')
 M.micros = clock[1] * 1000000 + clock[2] + (fields[4] and fields[4] * 1000 or 0)
 M.wall = (M.micros - M.micros % 1000) / 1000
 
+-- When the task last changed, on that clock.
+M.lastChangeAt = meta.seenAt - meta.clockOffset
+
 -- The task's clock. It runs with Redis's but never goes back, so no age, timer or lease is ever in the future.
-if stored.seenAt - (M.wall + stored.clockOffset) > SMALL_STEP_MS then meta.clockOffset = stored.seenAt - M.wall end
-M.now = math.max(M.wall + meta.clockOffset, stored.seenAt)
+if M.lastChangeAt - M.wall > SMALL_STEP_MS then meta.clockOffset = meta.seenAt - M.wall end
+M.now = math.max(M.wall + meta.clockOffset, meta.seenAt)
 
 -- A task that has no keys yet starts its serials at the time, above those of any keys that Redis has lost.
-if stored.era == 0 then stored.lastSerial = M.micros end
+if meta.era == 0 then meta.lastSerial = M.micros end
+M.serialAtStart = meta.lastSerial
 
-local exitHooks, decodedRule = false, false
+local exitHooks, decodedRule, isRemoved = false, false, false
 
 -- Gives the first of `count` new serials. Requests, takes and dead letters all draw on them.
 function M.serials(count)
@@ -67,7 +70,7 @@ function M.setRule(rule)
   if rule ~= M.ruleText then call('HSET', keys.meta, 'rule', rule) end
   M.ruleText, decodedRule = rule, false
   local decoded = M.rule() or {}
-  meta.maxWaiting, meta.ruleRank, meta.quietMs = decoded.maxWaiting or 0, decoded.rank or 0, decoded.flushQuietMs or 0
+  meta.maxWaiting, meta.ruleRank, meta.quietMs = decoded.maxWaiting, decoded.rank, decoded.flushQuietMs
 end
 
 -- The rank of a request whose caller gave it no priority.
@@ -101,7 +104,7 @@ function M.startEra(seenSerial)
   local gaps = string.format('%d-%d ', meta.lastSerial, era) .. M.gaps()
   call('HSET', keys.meta, 'gaps', gaps:sub(1, GAPS_KEPT * (2 * format.SERIAL_DIGITS + 2)))
   meta.era, meta.lastSerial, meta.eraAt, meta.isHeld = era, era, M.now, 1
-  meta.keptUpTo = stored.seenAt - stored.clockOffset
+  meta.keptUpTo = M.lastChangeAt
 end
 
 function M.refuseNewerFormat()
@@ -112,11 +115,11 @@ end
 
 -- Every connection is new after a restart or a failover, so the first script that follows one notices it.
 function M.open(isNewConnection)
-  if M.format ~= format.VERSION or stored.migration ~= 0 then
+  if M.format ~= format.VERSION or meta.migration ~= 0 then
     M.refuseNewerFormat()
-    if M.format > 0 and stored.migration ~= format.WAITING then error(redis.error_reply('SHEAF_MIGRATE')) end
+    if M.format > 0 and meta.migration ~= format.WAITING then error(redis.error_reply('SHEAF_MIGRATE')) end
   end
-  if not isNewConnection or stored.era == 0 then return end
+  if not isNewConnection or meta.era == 0 then return end
   local server, known = serverId(), call('HGET', keys.meta, 'server')
   if server == '' or server == known then return end
   call('HSET', keys.meta, 'server', server)
@@ -128,6 +131,21 @@ function M.setFormat(version)
   M.format = version
 end
 
+-- For a script that has deleted `meta`, which any change would bring back.
+function M.noteRemoved()
+  isRemoved = true
+end
+
+local function differsFromStored()
+  local stored = setmetatable(fields[2] and cmsgpack.unpack(fields[2]) or { lastSerial = M.serialAtStart }, DEFAULTS)
+  for _, state in ipairs({ meta, stored }) do
+    for field in pairs(state) do
+      if (meta[field] or 0) ~= (stored[field] or 0) then return true end
+    end
+  end
+  return false
+end
+
 function M.save()
   -- A hook may add another, but none runs twice.
   local position = 1
@@ -136,19 +154,15 @@ function M.save()
     position = position + 1
   end
 
-  local isChanged = false
-  for field, value in pairs(meta) do
-    isChanged = isChanged or value ~= stored[field]
-    stored[field] = value
-  end
-  if not isChanged then return end
-  if stored.era == 0 then
-    stored.era, stored.eraAt = M.micros, M.now
+  -- Most scripts that change anything draw a serial, which spares them the comparison.
+  if isRemoved or (meta.lastSerial == M.serialAtStart and not differsFromStored()) then return end
+  if meta.era == 0 then
+    meta.era, meta.eraAt = M.micros, M.now
     call('HSET', keys.meta, 'server', serverId(), 'gaps', string.format('%016d-%d ', 0, M.micros))
   end
   -- A script may have moved the clock on.
-  if stored.seenAt < M.now then stored.seenAt = M.now end
-  call('HSET', keys.meta, 'state', cmsgpack.pack(stored))
+  if meta.seenAt < M.now then meta.seenAt = M.now end
+  call('HSET', keys.meta, 'state', cmsgpack.pack(meta))
   if M.format == 0 then M.setFormat(format.VERSION) end
 end
 

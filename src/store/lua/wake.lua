@@ -22,9 +22,9 @@ end
 
 local function wakeOne()
   local keeper = meta.keeper
-  meta.keeper = ''
+  meta.keeper = nil
   -- The keeper of the timer is first, so that its timer does not fire for nothing later.
-  if keeper ~= '' and call('ZREM', keys.idle, keeper) == 1 and M.notify(keeper) then return end
+  if keeper ~= 0 and call('ZREM', keys.idle, keeper) == 1 and M.notify(keeper) then return end
   repeat
     local worker = call('ZPOPMIN', keys.idle)[1]
   until not worker or M.notify(worker)
@@ -49,11 +49,12 @@ end
 
 -- Has a worker look now, whatever the others were told.
 function M.restart()
-  meta.timerAt, meta.busyUntil = format.NEVER, 0
+  meta.timerAt, meta.busyUntil = format.NEVER, nil
   M.announce(task.now)
 end
 
--- No batch can start before this time, so announcing an earlier one is of no use. NEVER lasts until `unblock`.
+-- No batch can start before this time, so announcing an earlier one is of no use. NEVER lasts until `unblock`,
+-- and nil ends the block.
 function M.blockUntil(at)
   meta.busyUntil = at
 end
@@ -61,7 +62,7 @@ end
 -- For when what held batches up may be gone. Without `isCertain`, it acts only if an exclusive batch held them up.
 function M.unblock(isCertain)
   if meta.busyUntil < format.NEVER and not isCertain then return end
-  meta.busyUntil = 0
+  meta.busyUntil = nil
   M.announce(task.now)
 end
 
@@ -73,7 +74,7 @@ end
 -- For a worker that cannot act on a wake or its timer.
 function M.passOn(worker)
   call('ZREM', keys.idle, worker)
-  if meta.timerAt < format.NEVER and (meta.keeper == worker or meta.keeper == '') then wakeOne() end
+  if meta.timerAt < format.NEVER and (meta.keeper == worker or meta.keeper == 0) then wakeOne() end
 end
 
 -- For a worker that will take no more. Wakes are judged by the rule of the worker that took last, so another must look.
@@ -86,7 +87,7 @@ end
 -- does not come, the task is soon overdue. Gives its wait.
 function M.expectBack(worker)
   call('ZREM', keys.idle, worker)
-  meta.timerAt, meta.keeper = math.min(meta.timerAt, task.now), ''
+  meta.timerAt, meta.keeper = math.min(meta.timerAt, task.now), nil
   return 0
 end
 
@@ -99,13 +100,13 @@ function M.afterTake(worker, dueAt, isAway)
     if dueAt < format.NEVER then
       wakeOne()
     else
-      meta.keeper = ''
+      meta.keeper = nil
     end
     return 0
   end
   call('ZADD', keys.idle, 'NX', bulk.digits(task.now), worker)
-  if dueAt == meta.timerAt and meta.keeper ~= '' and meta.keeper ~= worker then return nil end
-  meta.timerAt, meta.keeper = dueAt, dueAt < format.NEVER and worker or ''
+  if dueAt == meta.timerAt and meta.keeper ~= 0 and meta.keeper ~= worker then return nil end
+  meta.timerAt, meta.keeper = dueAt, dueAt < format.NEVER and worker or nil
   return dueAt < format.NEVER and dueAt - task.now or nil
 end
 
