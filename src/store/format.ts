@@ -160,6 +160,8 @@ export const META = {
   keyed: {
     keyed: 'requests in the buffers of keys',
     flushedKeys: 'members of buffer-flushes',
+    leastListedBytes: 'smaller keys are left out of buffer-bytes',
+    listingAt: 'the cursor of the scan that adds the keys which are missing there, since that size was lowered',
     firstRestEnd: 'the lowest score in buffer-rests',
     restedUnder: 'the `keyLimit` under which those keys were found to be at their limit',
     reviewedAt: 'when all resting keys were last to be looked at again',
@@ -263,6 +265,9 @@ export const SHORT_KEY_RECORD = '<i4i6i7';
 export const KEY_RECORD = `${SHORT_KEY_RECORD}Bi4i6i7i7i7i7`;
 export const SHORT_LANE_RECORD = '<Bi7i7i4i6';
 export const LANE_RECORD = `${SHORT_LANE_RECORD}i7i7i4i6i4i7i4`;
+
+/** The same for the summary of an open take, in lua/takes.lua. */
+export const TAKE_RECORD = '<i4i7i7B';
 
 /** The band of the keys that are resting, which comes after that of every priority. */
 export const RESTING = 4;

@@ -64,7 +64,7 @@ export interface SentSettlement extends Pick<Settlement, 'number' | 'counts' | '
   /** The `count` requests that go back to a lane are among the script's `members`. */
   returning?: {
     count: number;
-    lanes: [buffer: string, tag: string, count: number, ageFromMs: number][];
+    lanes: LaneColumns;
     blocksLeft: BlockLeft[];
   };
   steps?: Step[];
@@ -105,6 +105,14 @@ interface ReturningLane {
   tag: string;
   members: string[];
   ageFromMs: number;
+}
+
+/** Some of those lanes, as lua/lanes.lua reads them. */
+interface LaneColumns {
+  buffers: string[];
+  tags: string[];
+  counts: number[];
+  ages: number[];
 }
 
 /** The gap between the numbers of a take's settlements, which leaves room for their parts. */
@@ -238,7 +246,7 @@ class SettleCall {
       successes: successes.encode(),
       returning: lane && {
         count: this.members.length - membersBefore,
-        lanes: Array.from(lanes.values(), (one) => [one.buffer, one.tag, one.members.length, one.ageFromMs]),
+        lanes: inColumns([...lanes.values()]),
         blocksLeft: blocksLeft.encode(),
       },
       steps: unlessEmpty(steps),
@@ -299,6 +307,16 @@ class SettleCall {
     this.#errorPositions.set(thrown, this.errors.push({ json, brief, group: errorGroup(error) }));
     return this.errors.length;
   }
+}
+
+/** Lua reads a few long lists faster than many short ones. */
+function inColumns(lanes: readonly ReturningLane[]): LaneColumns {
+  return {
+    buffers: lanes.map(({ buffer }) => buffer),
+    tags: lanes.map(({ tag }) => tag),
+    counts: lanes.map(({ members }) => members.length),
+    ages: lanes.map(({ ageFromMs }) => ageFromMs),
+  };
 }
 
 function bufferAfter({ origin }: Envelope, { buffer }: Outcome & { kind: 'release' }): string {

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { BUFFERS, ONE_KEY, sorted, startTask, untilEmpty } from '../support/engine.js';
-import { gate, makeApp, range, sendAll, startWorker, useRedis } from '../support/harness.js';
+import { baseOf, gate, makeApp, range, sendAll, startWorker, useRedis } from '../support/harness.js';
 import { spawnWorker } from '../support/processes.js';
 import { caller, EMPTY, echo, lost, outcomes } from '../support/stage.js';
 
@@ -40,6 +40,24 @@ describe('a key that is full and has a retry due when its worker stops', () => {
     for (const value of ['b1', 'a5']) expect(await (await task.delay(value)).get({ timeout: 10 })).toBe(value);
     expect(next.values().sort()).toEqual(['a1', 'a3', 'a4', 'a5', 'b1']);
   });
+});
+
+test('keys that a lower flushBytes makes full are flushed after the deploy, however many there are', async () => {
+  const options = { groupBy: ({ args }) => args[0] % 1_500, flushEvery: 10, flushInterval: 3_600 };
+  const old = await startTask(redis, options, echo);
+  const task = caller(redis);
+  // Three hundred of the keys get a third request.
+  await sendAll(task, range(3_300, 3_000));
+  await expect.poll(() => redis.client.zcard(`${baseOf('task')}parked`)).toBe(3_300);
+  await old.worker.stop();
+  const requestBytes = '0123456789abcdef0123.00\t\t[3000]\n'.length;
+
+  const some = await startTask(redis, { ...options, flushBytes: 3 * requestBytes }, echo);
+  await expect.poll(some.sizes).toEqual(Array(300).fill(3));
+  await some.worker.stop();
+  const rest = await startTask(redis, { ...options, flushBytes: 2 * requestBytes }, echo);
+  await untilEmpty(task);
+  expect(rest.sizes()).toEqual(Array(1_200).fill(2));
 });
 
 describe('workers whose options differ', () => {

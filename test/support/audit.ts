@@ -1,5 +1,5 @@
 // Checks every counter and index of a task against its real keys. It reads the stored format by itself, and shares
-// nothing with the engine but the names of the keys and the layouts of two records.
+// nothing with the engine but the names of the keys and the layouts of three records.
 import { createHash } from 'node:crypto';
 import type { Redis } from 'ioredis';
 import {
@@ -9,6 +9,7 @@ import {
   PACK_COUNT,
   SHORT_KEY_RECORD,
   SHORT_LANE_RECORD,
+  TAKE_RECORD,
   VERSION,
 } from '../../dist/store/format.js';
 
@@ -22,6 +23,7 @@ local READS = {
 local LAYOUTS = {
   ['${KEYS.lanes}'] = { '${SHORT_LANE_RECORD}', '${LANE_RECORD}' },
   ['${KEYS.buffers}'] = { '${SHORT_KEY_RECORD}', '${KEY_RECORD}' },
+  ['${KEYS.takes}'] = { '${TAKE_RECORD}' },
 }
 for _, key in ipairs(redis.call('KEYS', base:gsub('[%[%]*?\\\\]', '\\\\%0') .. '*')) do
   local name, read = key:sub(#base + 1), READS[redis.call('TYPE', key).ok]
@@ -275,7 +277,10 @@ class Audit {
     const flushedUpTo = (_, name) => records.get(name)?.[7] ?? 0;
     const flushed = keys.filter(([name, all]) => ageOf(all) <= flushedUpTo(all, name));
     scored(KEYS.bufferCounts, long, (all) => all.length);
-    scored(KEYS.bufferBytes, long, (all) => sum(all, sizeOf));
+    // While a scan is adding the keys that a higher `flushBytes` left out, some are still missing.
+    const isAwaited = (name) => this.meta.has('listingAt') && !this.map(KEYS.bufferBytes).has(name);
+    const large = long.filter(([name, all]) => sum(all, sizeOf) >= this.number('leastListedBytes') && !isAwaited(name));
+    scored(KEYS.bufferBytes, large, (all) => sum(all, sizeOf));
     scored(KEYS.bufferAges, keys, ageOf);
     scored(KEYS.bufferFlushes, flushed, flushedUpTo);
     this.counter('flushedKeys', flushed.length);
@@ -379,7 +384,7 @@ class Audit {
     this.index('the keys of workers', this.members(KEYS.worker), [...leases.keys()]);
     for (const worker of this.map(KEYS.idle).keys()) this.check(leases.has(worker), `${worker} is idle, with no lease`);
     return ids.flatMap((id) => {
-      const [open, count] = [this.openRequests(id), Number.parseInt(takes.get(id), 10)];
+      const [open, count] = [this.openRequests(id), Number(JSON.parse(takes.get(id))[0])];
       this.check(count === open.length, `take ${id} counts ${count} open requests, and has ${open.length}`);
       this.check(orphans.has(id) || leases.has(id.slice(0, id.lastIndexOf('.'))), `take ${id} has no lease`);
       return open;

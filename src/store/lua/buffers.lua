@@ -133,9 +133,9 @@ function M.onlyLane(buffer)
   return lane and lane.streamed + lane.due == M.size(buffer) and lane
 end
 
--- Adds one batch from the buffer of a key to a take's text, and gives its count and size.
-function M.readKey(buffer, out, mostCount, mostBytes)
-  local count, bytes = M.size(buffer)
+-- Adds a key's batch, as `select` gave it, to a take's text. Gives its count and size.
+function M.readKey(batch, out, mostCount, mostBytes)
+  local buffer, count, bytes = batch.key, batch.count, batch.bytes
   local lane = count <= mostCount and bytes <= mostBytes and meta.retried == 0 and M.onlyLane(buffer)
   if lane then return lanes.takeAll(lane, out) end
   local reading = M.open(buffer, nil, mostCount)

@@ -10,6 +10,8 @@ local PART = 2000
 -- What one script reads at most, where it may choose, so that it never holds Redis for long.
 M.MOST_BYTES = 4000000
 
+local spelled = {}
+
 function M.write(command, key, values)
   if #values <= PART then return #values > 0 and call(command, key, unpack(values)) end
   for from = 1, #values, PART do
@@ -31,12 +33,16 @@ end
 
 -- Reads the fields of a hash that are not `loaded` yet, and puts there what `parse(name, value)` makes of each.
 function M.load(key, names, loaded, parse)
-  local missing = {}
-  for _, name in ipairs(names) do
-    missing[#missing + 1] = not loaded[name] and name or nil
+  local missing, count = {}, 0
+  for i = 1, #names do
+    if not loaded[names[i]] then
+      count = count + 1
+      missing[count] = names[i]
+    end
   end
-  for i, value in ipairs(M.read('HMGET', key, missing)) do
-    loaded[missing[i]] = parse(missing[i], value)
+  local values = M.read('HMGET', key, missing)
+  for i = 1, count do
+    loaded[missing[i]] = parse(missing[i], values[i])
   end
 end
 
@@ -60,6 +66,12 @@ end
 -- A whole number as text. Lua's own conversion keeps 14 digits, and Redis's is slow.
 function M.digits(number)
   return string.format('%d', number)
+end
+
+-- Adds a score and its member to the arguments of a ZADD. Many members share a score, which is spelled only once.
+function M.addScore(list, score, member)
+  local length, text = #list, spelled[score] or M.digits(score)
+  list[length + 1], list[length + 2], spelled[score] = text, member, text
 end
 
 return M

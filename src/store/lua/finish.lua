@@ -75,15 +75,8 @@ function M.successes(run, resultMs)
   for _, id in ipairs(run.outdated or {}) do
     results.deleteRecord(id)
   end
-  local head = results.head('S', resultMs)
-  for _, group in ipairs(run.results or {}) do
-    local values = group[2]
-    for i = 2, #values, 2 do
-      values[i] = head .. values[i]
-    end
-    results.writeGroup(group[1], values, resultMs)
-  end
-  if run.relayed then outbox.addAll(run.relayed, head) end
+  if run.results then results.writeSuccesses(run.results, resultMs) end
+  if run.relayed then outbox.addAll(run.relayed, results.head('S', resultMs)) end
   for _, part in ipairs(run.campaigns or {}) do
     local campaign = campaigns.get(part.number)
     outcomes.addAll(campaign, part)

@@ -1,9 +1,10 @@
--- The buffers of keys. A hash has the record of each, and sorted sets order them by age, count and size. None of those
--- depends on a flush rule, so workers whose rules differ can share them. Each priority has a band of the scores, and a
--- key is in the band of its most urgent request. One that must rest is in a band of its own, where no round looks.
+-- The buffers of keys. A hash has the record of each, and sorted sets order them by age, count and size. Any flush rule
+-- can be answered from those, so workers whose rules differ can share them. Each priority has a band of the scores, and
+-- a key is in the band of its most urgent request. One that must rest is in a band of its own, where no round looks.
 --
 -- Most keys of a task with many keys hold one request. Those are left out of the sets of counts and sizes: under
--- `flushEvery: 1` every buffer is full, and a request that fills `flushBytes` by itself can wait for the interval.
+-- `flushEvery: 1` every buffer is full, and a request that fills `flushBytes` by itself can wait for the interval. The
+-- set of sizes also leaves out the keys that are smaller than every worker's `flushBytes`, which is nearly all.
 local aging = require('aging')
 local bulk = require('bulk')
 local format = require('format')
@@ -15,14 +16,15 @@ local turns = require('turns')
 local M = {}
 local call, meta = redis.call, task.meta
 
--- The most keys whose rest one script ends.
-local WAKE_COUNT = 500
+-- The most keys whose rest one script ends, or whose size it lists.
+local STEP_COUNT = 500
 -- Workers whose key limits differ have all resting keys looked at again, but not more often than this.
 local REVIEW_MS = 30000
 
 local loaded, changed = {}, {}
 
--- A record has the fields that `meta` has for the task's own buffer. Most keys need only a few of them.
+-- A record has the fields that `meta` has for the task's own buffer. Most keys need none of these, and have a short
+-- record. Whatever sets one also sets `mayBeLong`, so `save` need not look at them for any other key.
 local withDefaults = {
   __index = {
     rank = format.NORMAL,
@@ -54,6 +56,7 @@ local function bandOf(buffer)
   return M.band(buffer.restsUntil > 0 and format.RESTING or buffer.rank)
 end
 
+-- `savedAge` is the key's score in the set of ages. `savedBytes` is its saved size, or 0 if it had at most one request.
 local function parse(name, record)
   local due, dueBytes, age, after = 0, 0, format.NEVER, nil
   if record then
@@ -61,24 +64,28 @@ local function parse(name, record)
   end
   if not record or after > #record then
     -- stylua: ignore
-    return setmetatable({ name = name, due = due, dueBytes = dueBytes, age = age, tallied = due, savedCount = due,
-      savedAge = age, isChanged = false }, withDefaults)
+    return setmetatable({ name = name, due = due, dueBytes = dueBytes, age = age, tallied = due, savedAge = age,
+      savedBytes = due > 1 and dueBytes or 0, isChanged = false }, withDefaults)
   end
   local _, _, _, rank, others, othersBytes, turn, flushedUpTo, arrivedAt, restsUntil =
     struct.unpack(format.KEY_RECORD, record)
   -- Every field is named here, since a table that grows is made anew each time.
   -- stylua: ignore
   local buffer = setmetatable({ name = name, due = due, dueBytes = dueBytes, age = age, tallied = due + others,
-    savedCount = due + others, savedAge = age, isChanged = false, rank = rank, others = others,
-    othersBytes = othersBytes, turn = turn, flushedUpTo = flushedUpTo, arrivedAt = arrivedAt, restsUntil = restsUntil,
-    savedRest = restsUntil }, withDefaults)
+    savedAge = age, savedBytes = due + others > 1 and dueBytes + othersBytes or 0, isChanged = false, rank = rank,
+    others = others, othersBytes = othersBytes, turn = turn, flushedUpTo = flushedUpTo, arrivedAt = arrivedAt,
+    restsUntil = restsUntil, savedRest = restsUntil, mayBeLong = true }, withDefaults)
   buffer.savedAge = age + bandOf(buffer)
   if age <= flushedUpTo then buffer.wasFlushed = true end
   return buffer
 end
 
-local function toRecord(buffer, isFlushed)
-  if buffer.others + buffer.arrivedAt + buffer.restsUntil == 0 and not isFlushed then
+local function isLong(buffer)
+  return buffer.others + buffer.arrivedAt + buffer.restsUntil > 0 or buffer.age <= buffer.flushedUpTo
+end
+
+local function toRecord(buffer)
+  if not (buffer.mayBeLong and isLong(buffer)) then
     return struct.pack(format.SHORT_KEY_RECORD, buffer.due, buffer.dueBytes, buffer.age)
   end
   -- stylua: ignore
@@ -110,23 +117,28 @@ local function lookUpAgeAndRank(buffer)
   if top ~= buffer.rank then buffer.rank = top end
 end
 
--- Writes what only some keys have: a flush, a time of the last arrival, or a rest.
+-- Whether a key has or had what only some have: a flush, a time of the last arrival, or a rest.
+local function isRare(buffer)
+  local isFlushed = buffer.age <= buffer.flushedUpTo
+  return isFlushed or buffer.wasFlushed or buffer.arrivedAt + buffer.restsUntil + buffer.savedRest > 0
+end
+
 local function saveRare(rare)
   local flushes, unflushed, arrivals, emptied, rests, rested = {}, {}, {}, {}, {}, {}
   for _, buffer in ipairs(rare) do
     local name, band, isEmpty = buffer.name, bandOf(buffer), buffer.tallied == 0
     local isFlushed = buffer.age <= buffer.flushedUpTo
-    if isFlushed then bulk.addPair(flushes, bulk.digits(band + buffer.flushedUpTo), name) end
+    if isFlushed then bulk.addScore(flushes, band + buffer.flushedUpTo, name) end
     if buffer.wasFlushed and not isFlushed then unflushed[#unflushed + 1] = name end
     if isEmpty then
       emptied[#emptied + 1], buffer.arrivedAt, buffer.restsUntil = buffer.arrivedAt > 0 and name or nil, 0, 0
     elseif buffer.arrivedAt > 0 then
-      bulk.addPair(arrivals, bulk.digits(band + buffer.arrivedAt), name)
+      bulk.addScore(arrivals, band + buffer.arrivedAt, name)
     end
     if buffer.restsUntil == 0 and buffer.savedRest > 0 then
       rested[#rested + 1] = name
     elseif buffer.restsUntil ~= buffer.savedRest then
-      bulk.addPair(rests, bulk.digits(buffer.restsUntil), name)
+      bulk.addScore(rests, buffer.restsUntil, name)
     end
     buffer.wasFlushed, buffer.savedRest = isFlushed, buffer.restsUntil
   end
@@ -146,37 +158,37 @@ end
 -- Writes the buffers that have changed. Call it before asking the sorted sets anything.
 function M.save()
   if #changed == 0 then return end
-  local records, counts, sizes, ages, shrunk, emptied, rare = {}, {}, {}, {}, {}, {}, {}
-  local addPair, digits = bulk.addPair, bulk.digits
-  for _, buffer in ipairs(changed) do
-    local name, count, isFlushed = buffer.name, buffer.tallied, false
+  local records, counts, sizes, ages, single, small, emptied, rare = {}, {}, {}, {}, {}, {}, {}, {}
+  local leastBytes = math.max(meta.leastListedBytes, 1)
+  for i = 1, #changed do
+    local buffer = changed[i]
+    local name, count, mayBeLong, bytes = buffer.name, buffer.tallied, buffer.mayBeLong, 0
     if count > 0 then
       if not buffer.age then lookUpAgeAndRank(buffer) end
-      local band = bandOf(buffer)
-      isFlushed = buffer.age <= buffer.flushedUpTo
-      addPair(records, name, toRecord(buffer, isFlushed))
-      if band + buffer.age ~= buffer.savedAge then addPair(ages, digits(band + buffer.age), name) end
+      local band = mayBeLong and bandOf(buffer) or 0
+      bulk.addPair(records, name, toRecord(buffer))
+      if band + buffer.age ~= buffer.savedAge then bulk.addScore(ages, band + buffer.age, name) end
       if count > 1 then
-        addPair(counts, digits(band + count), name)
-        addPair(sizes, digits(band + buffer.dueBytes + buffer.othersBytes), name)
+        bytes = buffer.dueBytes + buffer.othersBytes
+        bulk.addScore(counts, band + count, name)
+        if bytes >= leastBytes then bulk.addScore(sizes, band + bytes, name) end
       end
       buffer.savedAge = band + buffer.age
     else
       emptied[#emptied + 1], buffer.age, buffer.savedAge = name, format.NEVER, format.NEVER
     end
-    if count <= 1 and buffer.savedCount > 1 then shrunk[#shrunk + 1] = name end
-    if isFlushed or buffer.wasFlushed or buffer.arrivedAt + buffer.restsUntil + buffer.savedRest > 0 then
-      rare[#rare + 1] = buffer
-    end
-    buffer.savedCount, buffer.isChanged = count, false
+    if count <= 1 and buffer.savedBytes > 0 then single[#single + 1] = name end
+    if bytes < leastBytes and buffer.savedBytes >= leastBytes then small[#small + 1] = name end
+    if mayBeLong and isRare(buffer) then rare[#rare + 1] = buffer end
+    buffer.savedBytes, buffer.isChanged = bytes, false
   end
   changed = {}
   bulk.write('HSET', keys.buffers, records)
   bulk.write('ZADD', keys.bufferCounts, counts)
   bulk.write('ZADD', keys.bufferBytes, sizes)
   bulk.write('ZADD', keys.bufferAges, ages)
-  bulk.write('ZREM', keys.bufferCounts, shrunk)
-  bulk.write('ZREM', keys.bufferBytes, shrunk)
+  bulk.write('ZREM', keys.bufferCounts, single)
+  bulk.write('ZREM', keys.bufferBytes, small)
   bulk.write('HDEL', keys.buffers, emptied)
   bulk.write('ZREM', keys.bufferAges, emptied)
   if #rare > 0 then saveRare(rare) end
@@ -202,6 +214,7 @@ end
 function M.change(buffer, age, rank)
   if age and rank ~= buffer.rank and (buffer.tallied == 0 or rank < buffer.rank) then buffer.rank = rank end
   local count = buffer.due + buffer.others
+  if count > buffer.due then buffer.mayBeLong = true end
   meta.keyed, buffer.tallied = meta.keyed + count - buffer.tallied, count
   buffer.age = age and buffer.age and math.min(age, buffer.age) or false
   touch(buffer)
@@ -209,20 +222,20 @@ end
 
 -- Makes what was ready in a buffer by this time due.
 function M.flush(buffer, upTo)
-  buffer.flushedUpTo = math.max(buffer.flushedUpTo, upTo)
+  buffer.flushedUpTo, buffer.mayBeLong = math.max(buffer.flushedUpTo, upTo), true
   touch(buffer)
 end
 
 -- Notes when a request arrived. Only a task with `flushQuiet` pays for that.
 function M.noteArrival(buffer, at)
-  buffer.arrivedAt = math.max(buffer.arrivedAt, at)
+  buffer.arrivedAt, buffer.mayBeLong = math.max(buffer.arrivedAt, at), true
   touch(buffer)
 end
 
 -- Keeps a key out of the rounds until this time, or with 0, lets it back in.
 function M.rest(buffer, restsUntil)
   if buffer.tallied == 0 or buffer.restsUntil == restsUntil then return end
-  buffer.restsUntil = restsUntil
+  buffer.restsUntil, buffer.mayBeLong = restsUntil, true
   touch(buffer)
 end
 
@@ -244,11 +257,11 @@ function M.endRests(rule)
   end
   local names = {}
   if meta.firstRestEnd > 0 and meta.firstRestEnd <= task.now then
-    names = call('ZRANGE', keys.bufferRests, '-inf', task.now, 'BYSCORE', 'LIMIT', '0', WAKE_COUNT)
+    names = call('ZRANGE', keys.bufferRests, '-inf', task.now, 'BYSCORE', 'LIMIT', '0', STEP_COUNT)
   elseif meta.isReviewing == 1 then
-    names = call('ZRANGE', keys.restsToReview, '0', WAKE_COUNT - 1)
+    names = call('ZRANGE', keys.restsToReview, '0', STEP_COUNT - 1)
     bulk.write('ZREM', keys.restsToReview, names)
-    meta.isReviewing = #names == WAKE_COUNT and 1 or 0
+    meta.isReviewing = #names == STEP_COUNT and 1 or 0
   end
   M.load(names)
   for _, name in ipairs(names) do
@@ -258,10 +271,27 @@ function M.endRests(rule)
   if #names > 0 then M.save() end
 end
 
--- When a key's rest next ends.
-function M.nextRestEnd()
+-- Sees that the set of sizes has every key of this size or more. After a deploy that lowers `flushBytes`, it takes a
+-- step through the keys with each call.
+function M.listFrom(bytes)
+  if meta.keyed == 0 then
+    meta.leastListedBytes, meta.listingAt = bytes, nil
+  elseif bytes < meta.leastListedBytes then
+    meta.leastListedBytes, meta.listingAt = bytes, '0'
+  end
+  if meta.listingAt == 0 then return end
+  local cursor, found = unpack(call('ZSCAN', keys.bufferCounts, meta.listingAt, 'COUNT', STEP_COUNT))
+  for i = 1, #found, 2 do
+    touch(M.get(found[i]))
+  end
+  meta.listingAt = cursor ~= '0' and cursor or nil
+end
+
+-- When `endRests` or `listFrom` next has something to do.
+function M.nextStepAt()
   M.save()
-  return meta.isReviewing == 1 and task.now or meta.firstRestEnd > 0 and meta.firstRestEnd or format.NEVER
+  if meta.isReviewing == 1 or meta.listingAt ~= 0 then return task.now end
+  return meta.firstRestEnd > 0 and meta.firstRestEnd or format.NEVER
 end
 
 -- The lowest time from `from` on in an index of ages or arrivals, among the keys of this rank or a more urgent one.

@@ -124,21 +124,23 @@ end
 
 local function loadAll(runs)
   local bufferNames, laneNames = {}, {}
-  for _, run in ipairs(runs) do
-    if run[1] ~= format.MAIN_BUFFER then bufferNames[#bufferNames + 1] = run[1] end
-    if run[2] ~= format.PLAIN_TAG then laneNames[#laneNames + 1] = run[1] .. run[2] end
+  for run = 1, #runs.buffers do
+    local bufferName, tag = runs.buffers[run], runs.tags[run]
+    if bufferName ~= format.MAIN_BUFFER then bufferNames[#bufferNames + 1] = bufferName end
+    if tag ~= format.PLAIN_TAG then laneNames[#laneNames + 1] = bufferName .. tag end
   end
   keyed.load(bufferNames)
   if #laneNames > 0 then turns.load(laneNames) end
 end
 
--- Parks members in their lanes. Each of `runs` is the name of a buffer, a tag, how many of the members are for that
--- lane, and the age of the oldest of those.
+-- Parks members in their lanes, a run for each lane. `runs` has four lists: the lanes' `buffers` and `tags`, the
+-- `counts` of their members, and the `ages` of the oldest.
 function M.push(runs, members)
   local places, at, find, sub = {}, 0, string.find, string.sub
+  local needsWelcome = meta.hasMarks + meta.quietMs > 0
   loadAll(runs)
-  for _, run in ipairs(runs) do
-    local bufferName, tag, count, age = run[1], run[2], run[3], run[4]
+  for run = 1, #runs.buffers do
+    local bufferName, tag, count, age = runs.buffers[run], runs.tags[run], runs.counts[run], runs.ages[run]
     local lane, isKeyed, bytes = M.get(bufferName, tag), bufferName ~= format.MAIN_BUFFER, 0
     local length, readyAge = #bufferName + #tag + parked.STAMP_LENGTH, format.NEVER
     for i = at + 1, at + count do
@@ -156,7 +158,7 @@ function M.push(runs, members)
       lane.due, lane.dueBytes, readyAge = lane.due + count, lane.dueBytes + bytes, age
     end
     M.noteChange(lane, readyAge)
-    if isKeyed and meta.hasMarks + meta.quietMs > 0 then welcome(bufferName, members[at + count]) end
+    if isKeyed and needsWelcome then welcome(bufferName, members[at + count]) end
     at = at + count
   end
   parked.add(members)
@@ -172,7 +174,7 @@ function M.park(name, requests)
     members[i], age = parked.member(request), math.min(age, request.age or request.readyAt)
   end
   local bufferName, tag = tags.split(name)
-  M.push({ { bufferName, tag, #members, age } }, members)
+  M.push({ buffers = { bufferName }, tags = { tag }, counts = { #members }, ages = { age } }, members)
 end
 
 -- Parks a run of new requests that become ready together, after now, in a lane of the task's own buffer. `list` has

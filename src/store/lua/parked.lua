@@ -21,7 +21,7 @@ local call, meta = redis.call, task.meta
 
 M.STAMP_LENGTH = format.TIME_DIGITS + format.SERIAL_DIGITS
 -- Sorts after a digit, a comma and a newline, and so after all members that start alike.
-local LAST = ':'
+M.LAST = ':'
 
 M.ETA = -1
 -- In the place of a wait: the request took over another's place under a key, and may belong under a different one.
@@ -94,7 +94,7 @@ end
 
 -- Sorts after every member that starts with the name of a buffer or a lane, or with a position.
 function M.endOf(start)
-  return start .. LAST
+  return start .. M.LAST
 end
 
 -- When a delayed request is due. After Redis's clock has stepped back, the task's clock is ahead of it, and would run
@@ -162,18 +162,18 @@ local function packWith(position)
 end
 
 function M.has(position)
-  return call('ZLEXCOUNT', keys.parked, '[' .. position, '(' .. position .. LAST) > 0 or packWith(position)
+  return call('ZLEXCOUNT', keys.parked, '[' .. position, '(' .. position .. M.LAST) > 0 or packWith(position)
 end
 
 -- A lane's first member, or its first at or after a position.
 function M.first(lane, position)
-  return call('ZRANGEBYLEX', keys.parked, '[' .. (position or lane), '(' .. lane .. LAST, 'LIMIT', '0', '1')[1]
+  return call('ZRANGEBYLEX', keys.parked, '[' .. (position or lane), '(' .. lane .. M.LAST, 'LIMIT', '0', '1')[1]
 end
 
 -- The member that has the request at a position, if one has.
 function M.at(position)
   position = packWith(position) or position
-  return call('ZRANGEBYLEX', keys.parked, '[' .. position, '(' .. position .. LAST)[1]
+  return call('ZRANGEBYLEX', keys.parked, '[' .. position, '(' .. position .. M.LAST)[1]
 end
 
 -- Gives the request at a position, in a member of its own.
@@ -185,7 +185,7 @@ end
 
 -- Counts a lane's requests from one position up to another. It also gives how many of them are in no pack.
 function M.count(lane, from, before)
-  local least, most = '[' .. (from or lane), '(' .. (before or lane .. LAST)
+  local least, most = '[' .. (from or lane), '(' .. (before or lane .. M.LAST)
   local packs = meta.packs > 0 and call('ZLEXCOUNT', keys.packs, least, most) or 0
   local singles = call('ZLEXCOUNT', keys.parked, least, most) - packs
   return singles + packs * format.PACK_COUNT, singles

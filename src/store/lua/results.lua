@@ -54,6 +54,18 @@ function M.writeGroup(group, values, forMs)
   M.announce(group)
 end
 
+-- Takes the name of each group, and then a field and its value for each success in it.
+function M.writeSuccesses(byGroup, forMs)
+  local head = M.head('S', forMs)
+  for _, group in ipairs(byGroup) do
+    local values = group[2]
+    for i = 2, #values, 2 do
+      values[i] = head .. values[i]
+    end
+    M.writeGroup(group[1], values, forMs)
+  end
+end
+
 -- What a record holds for an error. A long one is stored once, however many requests it fails.
 local function errorBody(error, forMs)
   if #error.json <= SHORT_ERROR then return error.json end

@@ -19,8 +19,8 @@ local call, meta = redis.call, task.meta
 
 -- The most keys that join a round for their age, for their count, and for their size.
 local ROUND_COUNT = 500
--- How many turns are read at a time: one for each of a worker's usual 8 slots, and one to see what is due next.
-local ROUND_PAGE = 9
+-- How many turns are read at a time: one for each of a worker's usual slots.
+local ROUND_PAGE = 8
 
 -- The longest that less urgent keys wait for one take to be partitioned.
 local URGENT_WAIT_MS = 1000
@@ -156,7 +156,8 @@ end
 
 -- How many requests a batch of at most `size` is likely to have, from a buffer of this count and these bytes.
 function M.likelyCount(rule, size, count, bytes)
-  return math.min(size, count, bytes > rule.flushBytes and math.ceil(rule.flushBytes / bytes * count) or count)
+  if bytes > rule.flushBytes then count = math.ceil(rule.flushBytes / bytes * count) end
+  return math.min(size, count)
 end
 
 -- How many requests a key's batch may have now. A key that must wait is left out of the rounds until then.
@@ -177,9 +178,9 @@ function M.nextInRound(rule, round)
       keyed.load(round.names)
     end
     local key = keyed.get(round.names[round.at])
-    if meta.stopping > 0 and key.others > 0 then setStoppedLanesAside(key) end
+    if key.others > 0 and meta.stopping > 0 then setStoppedLanesAside(key) end
     if not key.age then keyed.save() end
-    local count, bytes = buffers.size(key)
+    local count, bytes = key.tallied, key.dueBytes + key.othersBytes
     local trigger = fullness(rule, count, bytes) or dueByTime(rule, round, key)
     if trigger and key.rank == round.rank and key.restsUntil == 0 and not takes.isLocked(key.name) then
       local size = not round.isLimited and rule.mostCount or allowedSize(rule, key, count, bytes)
@@ -228,13 +229,14 @@ local function nextOfKeys(rule)
     end
   end
   if passedCount >= MOST_PASSED then return nil, task.now end
-  return nil, math.min(nextKeyAt(rule, format.LOW), keyed.nextRestEnd())
+  return nil, math.min(nextKeyAt(rule, format.LOW), keyed.nextStepAt())
 end
 
 -- Brings what time has changed up to date. Call it once, before `next`.
 function M.catchUp(rule)
   if meta.isPaused == 1 then return end
   backlog.catchUp()
+  if rule.keyed or meta.keyed > 0 then keyed.listFrom(rule.flushBytes) end
   if meta.firstRestEnd + meta.isReviewing > 0 then keyed.endRests(rule) end
 end
 
@@ -266,6 +268,10 @@ end
 -- Call it once the batch of a key is taken.
 function M.endTurn(batch)
   batch.round.at = batch.round.at + 1
+end
+
+function M.hasTurnsLeft(round)
+  return round.at <= #round.names or call('EXISTS', round.key) == 1
 end
 
 -- Whether requests wait in the task's own buffer that can be partitioned by key now. One take is partitioned at a time,
@@ -325,7 +331,7 @@ local function forecastKeys(rule)
   local age = keyed.earliest(keys.bufferAges, 0, format.LOW)
   if age <= meta.flushedAt or (age < format.NEVER and rule.mostCount == 1) then return task.now end
   local quietAt = rule.flushQuietMs and keyed.earliest(keys.bufferArrivals, 0, format.LOW) + rule.flushQuietMs
-  return math.min(age + rule.flushIntervalMs, quietAt or format.NEVER, keyed.nextRestEnd())
+  return math.min(age + rule.flushIntervalMs, quietAt or format.NEVER, keyed.nextStepAt())
 end
 
 -- When the next batch is due if nothing more arrives, for display.

@@ -156,14 +156,14 @@ end
 
 -- Whether any of the requests that a settlement hands back in bulk may have to end instead.
 local function mayBeRevoked(settlement, members)
-  local isPartition, at = settlement.take == meta.partition, 0
-  for _, run in ipairs(meta.campaignCount + meta.hasMarks > 0 and settlement.returning.lanes or {}) do
-    if campaigns.isCancelled(campaigns.ofLane(run[2])) then return true end
-    local purgedUpTo = isPartition and marks.get('purge', run[1]) or 0
-    for i = at + 1, purgedUpTo > 0 and at + run[3] or 0 do
+  local isPartition, runs, at = settlement.take == meta.partition, settlement.returning.lanes, 0
+  for run, count in ipairs(meta.campaignCount + meta.hasMarks > 0 and runs.counts or {}) do
+    if campaigns.isCancelled(campaigns.ofLane(runs.tags[run])) then return true end
+    local purgedUpTo = isPartition and marks.get('purge', runs.buffers[run]) or 0
+    for i = at + 1, purgedUpTo > 0 and at + count or 0 do
       if parked.parse(members[i]).serial <= purgedUpTo then return true end
     end
-    at = at + run[3]
+    at = at + count
   end
   return not isPartition and call('EXISTS', keys.noRetry) == 1
 end
@@ -178,9 +178,9 @@ local function apply(settlement, members, args)
     return false
   end
 
-  local isDone, isContested = unpack(call('HMGET', keys.takeState .. id, 'done:' .. settlement.number, 'isContested'))
+  local isDone, isContested, isOrphan = takes.standing(id, settlement.number)
   if isDone and not settlement.isRecovery then return false end
-  local isLost = not take or takes.isOrphan(id)
+  local isLost = not take or isOrphan
   local checksEach = settlement.returning and (rollback.mayBeReported(settlement) or mayBeRevoked(settlement, members))
   if (isLost or isContested or checksEach) and not settlement.isInSteps then return true end
 

@@ -129,7 +129,7 @@ local function addBatch(take, rule, batch, read, source)
     return
   end
   local trigger = batch.trigger == 'count' and count < batch.size and 'bytes' or batch.trigger
-  out[heading] = format.BATCH_MARK .. trigger .. (batch.key and ' ' .. batch.key.name or '')
+  out[heading] = batch.key and format.BATCH_MARK .. trigger .. ' ' .. batch.key.name or format.BATCH_MARK .. trigger
   take.count, take.bytes, take.slots = take.count + count, take.bytes + bytes, take.slots - 1
 
   local isAlone, isLimited = goesAlone(rule, batch)
@@ -168,8 +168,10 @@ local function takeBatches(take, rule, args)
     if memory > args.memory then return task.now, take.count == 0 and math.ceil(memory) or nil end
     if batch.key then
       take.oldest = math.min(take.oldest, batch.key.age)
-      addBatch(take, rule, batch, buffers.readKey, batch.key)
+      addBatch(take, rule, batch, buffers.readKey, batch)
       select.endTurn(batch)
+      -- A key that has a turn is nearly always still due, so that is left for the next take to check.
+      if take.slots == 0 and not goesAlone(rule, batch) and select.hasTurnsLeft(batch.round) then return task.now end
     else
       takeFromMainBuffer(take, rule, batch, args.worker)
     end

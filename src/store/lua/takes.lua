@@ -23,6 +23,9 @@ local call, meta = redis.call, task.meta
 -- The name of the lock on the whole task.
 M.WHOLE_TASK = format.MAIN_BUFFER
 
+-- Up to so many pieces cost less to store and send than to join.
+local FEW_PIECES = 40
+
 -- What this script has read of each take: its text, and its open requests by serial.
 local texts, openBySerial = {}, {}
 
@@ -45,15 +48,15 @@ end
 -- decide how another worker ends it, and whether it `isLimited` by the task's or its key's rates.
 function M.saveSummary(id, take)
   local options = (take.acksLate and 1 or 0) + (take.ignoreResult and 2 or 0) + (take.isLimited and 4 or 0)
-  call('HSET', keys.takes, id, string.format('%d %d %d %d', take.count, take.oldest, take.serial, options))
+  call('HSET', keys.takes, id, struct.pack(format.TAKE_RECORD, take.count, take.oldest, take.serial, options))
 end
 
-local function parseSummary(text)
-  local count, oldest, serial, options = text:match('(%S+) (%d+) (%d+) (%d)')
+local function parseSummary(record)
+  local count, oldest, serial, options = struct.unpack(format.TAKE_RECORD, record)
   return {
-    count = tonumber(count),
-    oldest = tonumber(oldest),
-    serial = tonumber(serial),
+    count = count,
+    oldest = oldest,
+    serial = serial,
     acksLate = options % 2 == 1,
     ignoreResult = options % 4 >= 2,
     isLimited = options % 8 >= 4,
@@ -62,8 +65,8 @@ end
 
 -- Gives nothing once the take is closed.
 function M.summary(id)
-  local text = call('HGET', keys.takes, id)
-  return text and parseSummary(text) or nil
+  local record = call('HGET', keys.takes, id)
+  return record and parseSummary(record) or nil
 end
 
 -- The summary of each open take, by its id.
@@ -97,7 +100,7 @@ function M.open(take, rule)
   if take.isPartition then
     meta.partition, meta.partitionAt = id, task.now
   end
-  local pieces = joinShort(take.out)
+  local pieces = #take.out > FEW_PIECES and joinShort(take.out) or take.out
   bulk.write('RPUSH', keys.takeText .. id, pieces)
   M.saveSummary(id, take)
   return M.toReply(id, take, pieces)
@@ -139,6 +142,14 @@ end
 
 function M.isOrphan(id)
   return call('ZSCORE', keys.orphans, id) ~= false
+end
+
+-- Whether a take has the settlement of this number already, whether it is contested, and whether it is an orphan.
+function M.standing(id, number)
+  local state = keys.takeState .. id
+  if call('EXISTS', state, keys.orphans) == 0 then return false, false, false end
+  local isDone, isContested = unpack(call('HMGET', state, 'done:' .. number, 'isContested'))
+  return isDone, isContested, M.isOrphan(id)
 end
 
 -- The indexes of a take's requests that have their outcome, as a set.

@@ -76,12 +76,12 @@ end
 
 -- Moves a key's whole lane that has no retries to a take's text, and gives its count. That needs no measuring.
 function M.takeAll(lane, out)
-  local from, before, length = '[' .. lane, '(' .. parked.endOf(lane), #out
-  local members = call('ZRANGEBYLEX', keys.parked, from, before)
+  local key, from, before, length = keys.parked, '[' .. lane, '(' .. lane .. parked.LAST, #out
+  local members = call('ZRANGEBYLEX', key, from, before)
   for i = 1, #members do
     out[length + i] = members[i]
   end
-  call('ZREMRANGEBYLEX', keys.parked, from, before)
+  call('ZREMRANGEBYLEX', key, from, before)
   return #members
 end
 
