@@ -142,16 +142,6 @@ function M.waiting(args)
   return { nowMs = task.now, clockOffsetMs = meta.clockOffset, byRank = byRank, keys = leading, isBehind = isBehind }
 end
 
--- Gives whether a take's text has a request, and how many bytes it read to find out.
-local function search(takeId, id)
-  local bytes = 0
-  for _, piece in ipairs(call('LRANGE', keys.takeText .. takeId, '0', '-1')) do
-    if piece:sub(1, #id + 1) == id .. '\t' or piece:find('\n' .. id .. '\t', 1, true) then return true end
-    bytes = bytes + #piece
-  end
-  return false, bytes
-end
-
 -- Finds the worker that runs a request. No index has that, since every take would pay for it. So this searches the open
 -- takes in bounded steps, newest first: an older take may still have the text of an earlier try.
 function M.workerOf(args)
@@ -165,7 +155,7 @@ function M.workerOf(args)
     return one.serial > other.serial
   end)
   for _, take in ipairs(open) do
-    local isFound, read = search(take.id, args.id)
+    local isFound, read = takes.mentions(take.id, args.id)
     if isFound then return { worker = (takes.ownerOf(take.id)) } end
     bytes = bytes + read
     if bytes > bulk.MOST_BYTES then return { before = take.serial } end

@@ -197,16 +197,19 @@ function M.requestsIn(pieces)
   return requests
 end
 
-local function mentions(pieces, id)
-  for _, piece in ipairs(pieces) do
-    if piece:find(id .. '\t', 1, true) then return true end
-  end
-  return false
-end
-
 local function textOf(takeId)
   texts[takeId] = texts[takeId] or call('LRANGE', keys.takeText .. takeId, '0', '-1')
   return texts[takeId]
+end
+
+-- Gives whether a take's text has a request with this id, and how many bytes it searched in vain.
+function M.mentions(takeId, id)
+  local start, bytes = id .. '\t', 0
+  for _, piece in ipairs(textOf(takeId)) do
+    if piece:sub(1, #start) == start or piece:find('\n' .. start, 1, true) then return true, bytes end
+    bytes = bytes + #piece
+  end
+  return false, bytes
 end
 
 local function openIn(takeId)
@@ -220,7 +223,7 @@ end
 -- The open request of a take that has this id and serial, if any has.
 function M.find(takeId, id, serial)
   if not openBySerial[takeId] then
-    if not mentions(textOf(takeId), id) then return nil end
+    if not M.mentions(takeId, id) then return nil end
     openBySerial[takeId] = {}
     for _, request in ipairs(openIn(takeId)) do
       openBySerial[takeId][request.serial] = request
