@@ -25,8 +25,8 @@ interface Resent {
   ranUpToMs: number;
 }
 
-/** One entry of a task's reports. */
-type Report = { worker: string; era: number; keptSerial: number; ran: Ran } | { resent: Resent };
+/** One entry of a task's reports. A worker's is about the requests from before the serials jumped. */
+type Report = { worker: string; era: number; beforeSerial: number; ran: Ran } | { resent: Resent };
 
 /** The requests of one task that a worker has run. It takes a bit for each, until all older ones have ended. */
 export class RunLog {
@@ -108,12 +108,12 @@ export function readReports(texts: readonly string[]): (request: Envelope) => bo
       return ({ serial, origin: { readyAtMs } }) =>
         serial >= firstSerial && serial <= lastSerial && readyAtMs >= readyFromMs && ranUpToMs >= readyAtMs - lagMs;
     }
-    const { keptSerial, ran } = report;
+    const { beforeSerial, ran } = report;
     const pages = new Map(Object.entries(ran.pages).map(([number, hex]) => [Number(number), Buffer.from(hex, 'hex')]));
     return ({ serial, origin }) => {
       const bit = serial % PAGE_BITS;
       const wasRun = ((pages.get(pageOf(serial))?.[bit >> 3] ?? 0) & (1 << (bit & 7))) !== 0;
-      return serial <= keptSerial && (wasRun || origin.readyAtMs < ran.endedBeforeMs);
+      return serial < beforeSerial && (wasRun || origin.readyAtMs < ran.endedBeforeMs);
     };
   });
   return (request) => tests.some((test) => test(request));

@@ -298,7 +298,7 @@ export const heartbeat = script('heartbeat', {
 
 export const poll = script('poll', {
   entry: 'lease.poll',
-  args: { worker: text, lastNumber: number, stuck: optional(text), held: list() },
+  args: { worker: text, lastNumber: number, seenSerial: number, stuck: optional(text), held: list() },
   /** Every request that was ready before `endedBeforeMs` has ended. */
   reply: { endedBeforeMs: number, hasMoreToSweep: flag },
 });

@@ -172,8 +172,13 @@ export class Membership {
   /** Does the slow round of housekeeping. It never rejects, since the next one will do. */
   async poll(stuck: readonly StuckBatch[]): Promise<void> {
     if (this.store.connection.isAway) return;
-    const stuckJson = stuck.length > 0 ? JSON.stringify(stuck) : undefined;
-    const args = { worker: this.worker.id, lastNumber: this.#lastNumber, stuck: stuckJson, held: [...this.#held] };
+    const args = {
+      worker: this.worker.id,
+      lastNumber: this.#lastNumber,
+      seenSerial: this.reporter.seenSerial,
+      stuck: stuck.length > 0 ? JSON.stringify(stuck) : undefined,
+      held: [...this.#held],
+    };
     const reply = await this.store.run(scripts.poll, args).catch(() => undefined);
     if (reply) this.reporter.ran.forgetBefore(reply.endedBeforeMs);
     if (reply?.hasMoreToSweep) await this.poll(stuck);

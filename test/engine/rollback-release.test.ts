@@ -1,7 +1,7 @@
 // A batch that was running when Redis went back in time hands its requests back.
 import { describe, expect, test } from 'vitest';
 import { BUFFERS, startTask, untilEmpty } from '../support/engine.js';
-import { gate, range, sendAll } from '../support/harness.js';
+import { baseOf, gate, range, sendAll } from '../support/harness.js';
 import { ownProxy, ownRedis } from '../support/servers.js';
 import { echo, outcomes } from '../support/stage.js';
 
@@ -76,6 +76,34 @@ test('a release that is sent again does not free requests which another worker h
   await redis.kill();
   await redis.start();
   await expect.poll(() => second.app.logged.join()).toContain('Redis lost writes');
+  proxy.restore();
+  await expect.poll(() => second.task.stats()).toMatchObject({ waiting: 0, running: 0, dead: 3 });
+  expect([first.batches.length, second.batches.length]).toEqual([1, 1]);
+});
+
+test.each([
+  ['within its lease', 15],
+  ['after the reports are gone', 1],
+])('a release of requests that Redis lost does not repeat a run, if its worker is back %s', async (_, lease) => {
+  const redis = await ownRedis();
+  const proxy = await ownProxy(redis);
+  const held = gate();
+  const release = async (requests) => {
+    await held.opened;
+    for (const request of requests) request.release();
+  };
+  const first = await startTask(proxy, { flushEvery: 3 }, release, { lease });
+  await redis.client.save();
+  await sendAll(first.task, range(3));
+  await expect.poll(() => first.batches).toHaveLength(1);
+  const second = await startTask(redis, { flushEvery: 3 }, echo, { lease });
+  await Promise.all([proxy.dropReply('settle', 'refuse'), held.open()]);
+  await expect.poll(() => second.batches).toHaveLength(1);
+  await untilEmpty(second.task);
+  await redis.kill();
+  await redis.start();
+  await expect.poll(() => second.app.logged.join()).toContain('Redis lost writes');
+  if (lease === 1) await expect.poll(() => redis.client.exists(`${baseOf('task')}reports`)).toBe(0);
   proxy.restore();
   await expect.poll(() => second.task.stats()).toMatchObject({ waiting: 0, running: 0, dead: 3 });
   expect([first.batches.length, second.batches.length]).toEqual([1, 1]);

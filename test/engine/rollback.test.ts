@@ -638,7 +638,7 @@ test('a delayed call that Redis lost after a worker ran it does not run again, a
   proxy.restore();
   const group = await sending;
   // Any worker's housekeeping may come before the new copies are due.
-  const sweep = () => runScript(redis, poll, { worker: 'another', lastNumber: 0, held: [] });
+  const sweep = () => runScript(redis, poll, { worker: 'another', lastNumber: 0, seenSerial: 0, held: [] });
   await expect.poll(() => sweep().then(() => group.progress())).toMatchObject({ pending: 0 });
   expect(worker.values()).toEqual([2, 5]);
   expect(await outcomes(group)).toEqual(['WorkerLostError', undefined]);
@@ -652,7 +652,7 @@ test('a call that Redis lost after a worker ran it does not run again, though it
   await expect.poll(() => worker.task.stats()).toMatchObject({ waiting: 0, running: 0 });
   await crash(redis);
   await (await worker.task.delay('meanwhile')).get();
-  await runScript(redis, poll, { worker: 'another', lastNumber: 0, held: [] });
+  await runScript(redis, poll, { worker: 'another', lastNumber: 0, seenSerial: 0, held: [] });
   expect(await keysOf(redis, 'task')).not.toContain('reports');
   proxy.restore();
   await expect((await sending).get()).rejects.toMatchObject({ name: 'WorkerLostError' });
@@ -676,4 +676,13 @@ test('a call that Redis lost after a worker ran it does not run again, though it
   proxy.cut();
   await (await sending).settled();
   expect(worker.values()).toEqual(range(5));
+});
+
+test('a worker that has yet to report is not told that the requests which Redis lost have ended', async () => {
+  const redis = await ownRedis();
+  await caller(redis).delay();
+  const ask = (seenSerial) => runScript(redis, poll, { worker: 'another', lastNumber: 0, seenSerial, held: [] });
+  expect((await ask(0)).endedBeforeMs).toBeGreaterThan(0);
+  const lostSerial = (Date.now() + 60_000) * 1_000;
+  expect((await ask(lostSerial)).endedBeforeMs).toBe(0);
 });

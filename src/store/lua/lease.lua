@@ -153,7 +153,8 @@ function M.poll(args)
   sweepNoRetry()
   local hasMoreKeys, hasMoreClaims = receipts.sweep(SWEEP_KEYS), claims.sweep(SWEEP_RUNS)
   return {
-    endedBeforeMs = meta.migration == 0 and endedBefore or 0,
+    -- A request that Redis has lost may still be running, so the worker's report must not say that it has ended.
+    endedBeforeMs = meta.migration == 0 and not rollback.isLost(args.seenSerial) and endedBefore or 0,
     hasMoreToSweep = hasMoreKeys or hasMoreClaims or hasMoreMarks,
   }
 end

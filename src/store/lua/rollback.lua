@@ -40,15 +40,15 @@ function M.awaitsReports()
   return M.isRecent() or (call('ZCOUNT', keys.leases, task.now, '+inf') > 0 and not areAllHeard())
 end
 
--- Gives the last serial that was kept before this one, if the write that drew this one was lost.
+-- If the write that drew a serial was lost, gives the last serial that was kept before it, and the first after the gap.
 local function keptBefore(serial)
   if serial > meta.lastSerial then task.startEra(serial) end
   if serial == 0 or (serial >= meta.era and meta.era > 0) then return nil end
   for kept, resumed in task.gaps():gmatch('(%d+)-(%d+)') do
-    if serial > tonumber(kept) and serial < tonumber(resumed) then return tonumber(kept) end
+    if serial > tonumber(kept) and serial < tonumber(resumed) then return tonumber(kept), tonumber(resumed) end
   end
   -- A task with no era has no keys.
-  return meta.era == 0 and 0 or nil
+  if meta.era == 0 then return 0, task.micros end
 end
 
 function M.isLost(serial)
@@ -101,10 +101,10 @@ end
 
 -- Stores what a worker has run, if its task is at most once, and restores the locks of its running batches.
 function M.report(args)
-  local kept = keptBefore(args.seenSerial)
+  local kept, resumed = keptBefore(args.seenSerial)
   if args.ran and kept then
-    local json = '{"worker":%s,"era":%d,"keptSerial":%d,"ran":%s}'
-    addReport(json:format(cjson.encode(args.worker), meta.era, kept, args.ran), args.ranUpToMs)
+    local json = '{"worker":%s,"era":%d,"beforeSerial":%d,"ran":%s}'
+    addReport(json:format(cjson.encode(args.worker), meta.era, resumed, args.ran), args.ranUpToMs)
   end
   for _, lock in ipairs(call('EXISTS', keys.worker .. args.worker) == 1 and args.locks or {}) do
     if not (takes.summary(lock.take) or takes.summary(lock.holder)) then
@@ -158,7 +158,7 @@ function M.mayHaveRun(serial, readyAt, settlement)
   for _, report in ipairs(decoded.ran) do
     local isLeftOut = settlement and settlement.serial < report.era and takes.ownerOf(settlement.take) == report.worker
     local isNamed = readyAt < report.ran.endedBeforeMs or hasBit(report.ran.pages, serial)
-    if serial <= report.keptSerial and isNamed and not isLeftOut then return true end
+    if serial < report.beforeSerial and isNamed and not isLeftOut then return true end
   end
   for _, resent in ipairs(decoded.resent) do
     local isNamed = serial >= resent.firstSerial and serial <= resent.lastSerial and readyAt >= resent.readyFromMs
@@ -175,11 +175,15 @@ function M.mayBeReported(settlement)
 end
 
 -- Whether a request that its owner hands back is named only because that worker reported while it held the request.
--- A serial that Redis lost is named by no report yet, but the worker's next one would name it.
 function M.isReportedInVain(request, settlement)
   return M.mayBeReported(settlement)
-    and (M.mayHaveRun(request.serial, request.readyAt) or keptBefore(request.serial) ~= nil)
+    and M.mayHaveRun(request.serial, request.readyAt)
     and not M.mayHaveRun(request.serial, request.readyAt, settlement)
+end
+
+-- Whether reports that have been swept may have named a request. They did not wait for one that Redis had lost.
+function M.mayHaveBeenNamed(request)
+  return meta.ranUpTo >= request.readyAt and keptBefore(request.serial) ~= nil
 end
 
 -- Drops the reports once every request that they could be about has ended. A resend may still come, and needs to know

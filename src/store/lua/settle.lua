@@ -128,10 +128,18 @@ local function addCounts(settlement)
   end
 end
 
+local function applyRetaken(step, settlement, args)
+  -- Redis may have stored an earlier copy, whose releases another worker then ran.
+  if step.code or not (args.resent and rollback.mayHaveBeenNamed(step)) then
+    return applyStep(step, settlement, args)
+  end
+  finish.request(step, finish.ranBefore(not step.keepsResult)(step), args.resultMs)
+end
+
 local function applyAfterRollback(settlement, args)
   receipts.once({ caller = settlement.take, number = settlement.number }, function()
     for _, step in ipairs(settlement.steps or {}) do
-      if retake.request(step, settlement.serial) then applyStep(step, settlement, args) end
+      if retake.request(step, settlement.serial) then applyRetaken(step, settlement, args) end
     end
     addCounts(settlement)
     return true
