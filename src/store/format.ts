@@ -161,7 +161,7 @@ export const META = {
     keyed: 'requests in the buffers of keys',
     flushedKeys: 'members of buffer-flushes',
     leastListedBytes: 'smaller keys are left out of buffer-bytes',
-    listingAt: 'the cursor of the scan that adds the keys which are missing there, since that size was lowered',
+    listingAt: 'the cursor of the scan that adds the keys which are missing there, since that size was lowered; or 0',
     firstRestEnd: 'the lowest score in buffer-rests',
     restedUnder: 'the `keyLimit` under which those keys were found to be at their limit',
     reviewedAt: 'when all resting keys were last to be looked at again',
@@ -205,7 +205,7 @@ export const META = {
   },
   wake: {
     timerAt: 'a worker has been told to look by this time',
-    keeper: 'the worker that holds the timer',
+    keeper: 'the worker that holds the timer, or 0',
     busyUntil: 'no batch can start before this, for a rate limit or an exclusive batch',
   },
   limit: {

@@ -4,7 +4,7 @@
 --
 -- Most keys of a task with many keys hold one request. Those are left out of the sets of counts and sizes: under
 -- `flushEvery: 1` every buffer is full, and a request that fills `flushBytes` by itself can wait for the interval. The
--- set of sizes also leaves out the keys that are smaller than every worker's `flushBytes`, which is nearly all.
+-- set of sizes also leaves out the keys below the lowest `flushBytes` that a worker has had since all were empty.
 local aging = require('aging')
 local bulk = require('bulk')
 local format = require('format')
@@ -24,7 +24,7 @@ local REVIEW_MS = 30000
 local loaded, changed = {}, {}
 
 -- A record has the fields that `meta` has for the task's own buffer. Most keys need none of these, and have a short
--- record. Whatever sets one also sets `mayBeLong`, so `save` need not look at them for any other key.
+-- record. `save` looks at them only for a key that `mayBeLong`: one with a flush, an arrival, a rest or another lane.
 local withDefaults = {
   __index = {
     rank = format.NORMAL,
@@ -272,7 +272,7 @@ function M.endRests(rule)
 end
 
 -- Sees that the set of sizes has every key of this size or more. After a deploy that lowers `flushBytes`, it takes a
--- step through the keys with each call.
+-- step through the keys with each call. The scan's cursor is text, and Redis starts and ends a scan with '0'.
 function M.listFrom(bytes)
   if meta.keyed == 0 then
     meta.leastListedBytes, meta.listingAt = bytes, nil

@@ -131,6 +131,8 @@ end
 -- A worker's slow round of housekeeping. It leaves for recovery any take that Redis thinks the worker holds and that is
 -- not `held`: going back in time can undo a settle, and a live worker's lease would cover that take for ever.
 function M.poll(args)
+  -- A request that Redis has lost may still be running, so this worker's report must not say that it has ended.
+  local hasLostWrites = rollback.isLost(args.seenSerial)
   local isHeld = {}
   for _, id in ipairs(args.held) do
     isHeld[id] = true
@@ -153,8 +155,7 @@ function M.poll(args)
   sweepNoRetry()
   local hasMoreKeys, hasMoreClaims = receipts.sweep(SWEEP_KEYS), claims.sweep(SWEEP_RUNS)
   return {
-    -- A request that Redis has lost may still be running, so the worker's report must not say that it has ended.
-    endedBeforeMs = meta.migration == 0 and not rollback.isLost(args.seenSerial) and endedBefore or 0,
+    endedBeforeMs = meta.migration == 0 and not hasLostWrites and endedBefore or 0,
     hasMoreToSweep = hasMoreKeys or hasMoreClaims or hasMoreMarks,
   }
 end

@@ -52,7 +52,10 @@ local function keptBefore(serial)
 end
 
 function M.isLost(serial)
-  if not keptBefore(serial) then return false end
+  local kept = keptBefore(serial)
+  if not kept then return false end
+  -- A task that has lost all its keys looks like a new one until now, so nothing has started the hold.
+  if kept == 0 and (meta.era == 0 or task.now < meta.eraAt + MOST_HOLD_MS) then meta.isHeld = 1 end
   meta.lossAt = task.now
   return true
 end
@@ -181,9 +184,11 @@ function M.isReportedInVain(request, settlement)
     and not M.mayHaveRun(request.serial, request.readyAt, settlement)
 end
 
--- Whether reports that have been swept may have named a request. They did not wait for one that Redis had lost.
-function M.mayHaveBeenNamed(request)
-  return meta.ranUpTo >= request.readyAt and keptBefore(request.serial) ~= nil
+-- Whether a request that is handed back again may have run after an earlier copy, which Redis stored and lost. The
+-- reports that would say so have been swept.
+function M.mayHaveRunUnreported(request, settlement, resent)
+  if not resent or settlement.isRecovery or settlement.serial >= meta.era then return false end
+  return task.now - resent.agoMs <= meta.eraAt and meta.ranUpTo >= request.readyAt
 end
 
 -- Drops the reports once every request that they could be about has ended. A resend may still come, and needs to know

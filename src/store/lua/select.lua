@@ -1,5 +1,5 @@
--- The flush rule: which buffer gives the next batch, when, and why. Each worker asks with its own rule, and nothing
--- that is stored depends on one.
+-- The flush rule: which buffer gives the next batch, when, and why. Each worker asks with its own rule, so workers
+-- whose rules differ can share a task.
 local backlog = require('backlog')
 local buffers = require('buffers')
 local bulk = require('bulk')

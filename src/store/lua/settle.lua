@@ -53,6 +53,9 @@ local function applyStep(step, settlement, args)
   if step.code and step.code ~= 'R' then return finish.request(step, step, args.resultMs) end
   local bufferName, tag = tags.split(step.lane)
   local ending = endingInstead(step, bufferName, settlement.take == meta.partition)
+  if not (ending or step.code) and rollback.mayHaveRunUnreported(step, settlement, args.resent) then
+    ending = finish.ranBefore(not step.keepsResult)(step)
+  end
   if ending then return finish.request(step, ending, args.resultMs) end
   local campaign, id = campaigns.ofLane(tag), line.header(step.line)
   if step.code == 'R' then
@@ -128,18 +131,10 @@ local function addCounts(settlement)
   end
 end
 
-local function applyRetaken(step, settlement, args)
-  -- Redis may have stored an earlier copy, whose releases another worker then ran.
-  if step.code or not (args.resent and rollback.mayHaveBeenNamed(step)) then
-    return applyStep(step, settlement, args)
-  end
-  finish.request(step, finish.ranBefore(not step.keepsResult)(step), args.resultMs)
-end
-
 local function applyAfterRollback(settlement, args)
   receipts.once({ caller = settlement.take, number = settlement.number }, function()
     for _, step in ipairs(settlement.steps or {}) do
-      if retake.request(step, settlement.serial) then applyRetaken(step, settlement, args) end
+      if retake.request(step, settlement.serial) then applyStep(step, settlement, args) end
     end
     addCounts(settlement)
     return true
