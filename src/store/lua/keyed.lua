@@ -205,18 +205,20 @@ end
 
 local function touch(buffer)
   if buffer.isChanged then return end
-  buffer.isChanged, changed[#changed + 1] = true, buffer
-  if #changed == 1 then task.onExit(M.save) end
+  local position = #changed + 1
+  buffer.isChanged, changed[position] = true, buffer
+  if position == 1 then task.onExit(M.save) end
 end
 
 -- Notes that requests of one rank have joined a buffer, with the age of the oldest; or that some have left it, after
 -- which `save` looks its age and its rank up.
 function M.change(buffer, age, rank)
   if age and rank ~= buffer.rank and (buffer.tallied == 0 or rank < buffer.rank) then buffer.rank = rank end
-  local count = buffer.due + buffer.others
-  if count > buffer.due then buffer.mayBeLong = true end
+  local others, oldest = buffer.others, age and buffer.age
+  local count = buffer.due + others
+  if others > 0 then buffer.mayBeLong = true end
   meta.keyed, buffer.tallied = meta.keyed + count - buffer.tallied, count
-  buffer.age = age and buffer.age and math.min(age, buffer.age) or false
+  buffer.age = oldest and (age < oldest and age or oldest) or false
   touch(buffer)
 end
 

@@ -23,12 +23,9 @@ local unpark = require('unpark')
 local M = {}
 local meta = task.meta
 
-local function bufferNamed(name)
-  return name == format.MAIN_BUFFER and meta or keyed.get(name)
-end
-
 function M.get(bufferName, tag)
-  return tag == format.PLAIN_TAG and bufferNamed(bufferName) or turns.get(bufferName .. tag)
+  if tag ~= format.PLAIN_TAG then return turns.get(bufferName .. tag) end
+  return bufferName == format.MAIN_BUFFER and meta or keyed.get(bufferName)
 end
 
 function M.nameOf(lane)
@@ -46,7 +43,7 @@ local function tally(lane, count, bytes, age)
     meta.aside = meta.aside + more
     return
   end
-  local buffer = bufferNamed(lane.buffer)
+  local buffer = M.get(lane.buffer, format.PLAIN_TAG)
   buffer.others, buffer.othersBytes = buffer.others + more, buffer.othersBytes + moreBytes
   -- A campaign that was sealed flushes each buffer that its requests are in, or come to.
   local campaign = age and campaigns.ofLane(lane.tag)

@@ -106,7 +106,9 @@ local function startRound(rule, round)
   if rule.flushQuietMs then ranges[#ranges + 1] = { keys.bufferArrivals, 0, round.horizon - rule.flushQuietMs } end
   for _, range in ipairs(ranges) do
     local from, to = bulk.digits(band + range[2]), bulk.digits(band + range[3])
-    for _, name in ipairs(call('ZRANGE', range[1], from, to, 'BYSCORE', 'LIMIT', '0', most)) do
+    local found = call('ZRANGE', range[1], from, to, 'BYSCORE', 'LIMIT', '0', most)
+    for i = 1, #found do
+      local name = found[i]
       if not isListed[name] and not takes.isLocked(name) then
         names[#names + 1], isListed[name] = name, true
       end
